@@ -1,0 +1,1 @@
+"""Our own GPU kernels. Importing a subpackage imports Triton."""

@@ -1,0 +1,1 @@
+"""Attention for Hopper GPUs, in Gluon. docs/kernels.md explains the design."""

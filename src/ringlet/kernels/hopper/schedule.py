@@ -1,0 +1,85 @@
+"""Which program of the persistent grid computes what.
+
+A tile is one head's run of queries, and a step is one tile against one run of keys. Whole tiles
+are dealt out in rounds. The tiles of a last, incomplete round would leave multiprocessors idle, so
+their steps can be shared evenly among all programs instead:
+
+    tile      |0 0 0 0 0 0|1 1 1 1 1 1|2 2 2 2 2 2|
+    program   |0 0 0 0|1 1 1 1 1|2 2 2 2|3 3 3 3 3|
+
+A share is shorter than a tile, so it has at most two pieces: one that ends a tile, and one that
+doesn't. A program computes the second kind first of all and publishes it; it computes the first
+kind last of all, and merges in what lower-numbered programs published. No program waits before it
+has published, so the grid needn't be resident all at once.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .compat import aggregate
+
+
+@aggregate
+class Work:
+    """The steps `first` to `stop` of one tile; none if they are equal."""
+
+    tile: gl.tensor
+    first: gl.tensor
+    stop: gl.tensor
+
+    @gluon.constexpr_function
+    def __init__(self, tile: gl.tensor, first: gl.tensor, stop: gl.tensor) -> None:
+        self.tile = tile
+        self.first = first
+        self.stop = stop
+
+
+@aggregate
+class Schedule:
+    steps: gl.tensor  # in each tile
+    whole_tiles: gl.tensor  # dealt out in rounds
+    share: gl.tensor  # steps of the other tiles for each program; less than `steps`
+    shared_steps: gl.tensor  # in all of those tiles
+
+    @gluon.constexpr_function
+    def __init__(
+        self, steps: gl.tensor, whole_tiles: gl.tensor, share: gl.tensor, shared_steps: gl.tensor
+    ) -> None:
+        self.steps = steps
+        self.whole_tiles = whole_tiles
+        self.share = share
+        self.shared_steps = shared_steps
+
+    @gluon.jit
+    def items(self) -> gl.tensor:
+        """How many items this program has: its whole tiles, between its two pieces."""
+        return gl.cdiv(self.whole_tiles - gl.program_id(0), gl.num_programs(0)) + 2
+
+    @gluon.jit
+    def work(self, item: gl.tensor) -> Work:
+        begin = gl.minimum(gl.program_id(0) * self.share, self.shared_steps)
+        end = gl.minimum(begin + self.share, self.shared_steps)
+        tiles_ended = end // self.steps
+        boundary = tiles_ended * self.steps
+        if item == 0:
+            tile = self.whole_tiles + tiles_ended
+            first = gl.maximum(begin - boundary, 0)
+            stop = end - boundary
+        elif item == self.items() - 1:
+            tile = self.whole_tiles + tiles_ended - 1
+            first = self.steps - gl.maximum(boundary - begin, 0)
+            stop = self.steps
+        else:
+            tile = gl.program_id(0) + (item - 1) * gl.num_programs(0)
+            first = gl.to_tensor(0)
+            stop = self.steps
+        return Work(tile, first, stop)
+
+    @gluon.jit
+    def whole(self, work: Work) -> Work:
+        return Work(work.tile, gl.to_tensor(0), self.steps)
+
+    @gluon.jit
+    def first_contributor(self, work: Work) -> gl.tensor:
+        """The program that holds the first step of a shared tile."""
+        return (work.tile - self.whole_tiles) * self.steps // self.share

@@ -1,0 +1,67 @@
+"""The softmax of one warpgroup's rows, a tile of scores at a time, in base 2.
+
+Note [Fixed shift]
+Softmax needs some shift that keeps its terms in range, not the row's maximum. bf16 has the range
+of fp32, so the first tile's maximum will do for the whole row, and the loop loses its running
+maximum and its rescaling: a third of its instructions. It goes wrong only by overflow, and an
+overflow never heals, so `trusted` finds it afterwards. Such rows are computed again, carefully.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+FIXED = gl.constexpr(0)  # see Note [Fixed shift]
+RUNNING = gl.constexpr(1)  # the running maximum, because fp16 lacks the range for FIXED
+CAREFUL = gl.constexpr(2)  # the same, and safe for scores and values of any size
+
+# A merge may flush a weight below 2**-126 to zero. Under this limit, that loses less than 2**-30.
+_LARGEST_TOTAL = gl.constexpr(2.0**96)
+
+
+@gluon.jit
+def lane_sums(weights: gl.tensor) -> gl.tensor:
+    """Each thread's part of the row sums, so that lanes exchange them only once for a row."""
+    by_lane = weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2])
+    return gl.sum(gl.sum(by_lane, 3), 1)
+
+
+@gluon.jit
+def row_shift(scores: gl.tensor, scale: gl.tensor, MODE: gl.constexpr) -> gl.tensor:
+    """The rows' maxima: scaled already, except for CAREFUL."""
+    if MODE == CAREFUL:
+        return gl.maximum(gl.max(scores, 1), -3.4e38)
+    else:
+        return gl.max(scores, 1) * scale
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor, shift: gl.tensor, scale: gl.tensor, headroom: gl.tensor, MODE: gl.constexpr
+) -> gl.tensor:
+    if MODE == CAREFUL:
+        # Subtracting first keeps the maximum at exactly 0, however large the scores are. The
+        # headroom keeps the weights' sum under 1, so that no sum of values can overflow.
+        return gl.exp2((scores - shift[:, None]) * scale - headroom)
+    else:
+        return gl.exp2(scores * scale - shift[:, None])
+
+
+@gluon.jit
+def decay(old: gl.tensor, new: gl.tensor, scale: gl.tensor, MODE: gl.constexpr) -> gl.tensor:
+    """The factor that moves sums from one shift to another."""
+    if MODE == CAREFUL:
+        return gl.exp2((old - new) * scale)
+    else:
+        return gl.exp2(old - new)
+
+
+@gluon.jit
+def times_rows(matrix: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return matrix * gl.convert_layout(factors, gl.SliceLayout(1, matrix.type.layout))[:, None]
+
+
+@gluon.jit
+def trusted(total: gl.tensor, weighted: gl.tensor) -> gl.tensor:
+    """The rows' totals, with NaN for each row whose sums left the safe range."""
+    zero_or_nan = gl.convert_layout(gl.sum(weighted * 0.0, 1), total.type.layout)
+    return gl.where((total > 0.5) & (total < _LARGEST_TOTAL), total + zero_or_nan, float("nan"))
