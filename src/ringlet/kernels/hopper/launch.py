@@ -8,6 +8,7 @@ import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from .compat import TESTED_ON_GPU as TESTED_ON_GPU
 from .compat import BareDescriptor
 from .forward import hopper_attention_forward
 from .handoff import record_floats

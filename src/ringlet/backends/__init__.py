@@ -1,0 +1,1 @@
+"""The kernels that Ringlet can run, each behind the contract in `contract.py`."""

@@ -1,0 +1,112 @@
+"""What a backend must provide to be run on one device and under every parallel strategy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Set
+
+import torch
+from torch import Tensor
+
+from ..kernels.call import Call
+from ..masks import Block
+from ..problem import Problem
+
+# Each feature, and how a refusal names it.
+FEATURES = {
+    "causal": "causal=True",
+    "window": "window",
+    "key_mask": "key_mask",
+    "mask": "mask",
+    "mask_grad": "the gradient of mask",
+    "packed": 'packed sequences (layout="thd")',
+    "softcap": "softcap",
+    "dropout": "dropout_p",
+    "deterministic": "deterministic=True",
+    "backward": "gradients",
+}
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class Backend(ABC):
+    """One attention kernel. It keeps no state, and knows nothing of ranks or autograd.
+
+    q, k and v are [batch, tokens, heads, size], with any strides, and never empty. k and v may have
+    fewer heads than q. A call that needs a feature missing from `features` never arrives.
+    """
+
+    name: str
+    features: Set[str] = frozenset()
+
+    def why_unavailable(self) -> str | None:
+        """Why this machine can't run the kernel at all, and how to get it."""
+        return None
+
+    def why_not(self, problem: Problem) -> str | None:
+        """Why the kernel can't run this problem's device, dtype or sizes."""
+        return None
+
+    def accepts(self, block: Block) -> bool:
+        """Whether one call can compute this partly hidden block. Others are cut up first."""
+        square = len(block.queries) == len(block.keys)
+        starts_on_diagonal = block.hi == block.keys.start - block.queries.start
+        return square and starts_on_diagonal and not block.hides_earlier_keys
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        """New tensors: the output, and the natural LSE as fp32 [batch, heads, queries].
+
+        A query whose keys are all hidden by a mask has output 0 and LSE -inf.
+        """
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
+    ) -> Gradients:
+        """This block's share of dq, dk and dv, as new tensors.
+
+        `out` and `lse` cover all keys, not this block's alone. The LSE of an empty row is +inf.
+        """
+        raise NotImplementedError(f"Backend {self.name!r} declares 'backward' but has none.")
+
+
+def why_no_nvidia_gpu() -> str | None:
+    if torch.version.cuda is None:
+        return "it needs an NVIDIA GPU and a CUDA build of torch (see pytorch.org/get-started)"
+    return None if torch.cuda.is_available() else "it needs an NVIDIA GPU, and torch finds none"
+
+
+def why_not_ampere(problem: Problem, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    """The limits that all GPU kernels share."""
+    if problem.device.type != "cuda":
+        return f"it needs tensors on a GPU, and q is on {problem.device}"
+    if (capability := torch.cuda.get_device_capability(problem.device)) < (8, 0):
+        return f"it needs compute capability 8.0 or more, and the GPU has {capability}"
+    if problem.dtype not in dtypes:
+        return f"it takes {' or '.join(map(str, dtypes))}, and q is {problem.dtype}"
+    return None
+
+
+def why_not_head_size(problem: Problem, largest: int) -> str | None:
+    """The limits of a kernel with one head size for q, k and v."""
+    if problem.head_size % 8 or problem.head_size > largest:
+        return (
+            f"it takes head sizes that are multiples of 8 up to {largest}, not {problem.head_size}"
+        )
+    return why_not_value_size(problem)
+
+
+def why_not_value_size(problem: Problem) -> str | None:
+    if problem.value_size == problem.head_size:
+        return None
+    return f"it needs v's head size ({problem.value_size}) to equal q's ({problem.head_size})"
+
+
+def why_not_deterministic(problem: Problem) -> str | None:
+    """The limit of a kernel whose backward sums with atomics."""
+    if {"deterministic", "backward"} <= problem.features:
+        return "it doesn't support deterministic=True with gradients"
+    return None
+
+
+def heads_first(*tensors: Tensor) -> list[Tensor]:
+    """Swap tokens and heads, to or from the layout of PyTorch's kernels."""
+    return [x.transpose(1, 2) for x in tensors]

@@ -1,0 +1,74 @@
+"""cuDNN's fused attention, through PyTorch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..kernels.call import Call
+from ..memory import aligned
+from ..problem import Problem
+from .contract import (
+    Backend,
+    Gradients,
+    heads_first,
+    why_no_nvidia_gpu,
+    why_not_ampere,
+    why_not_deterministic,
+    why_not_head_size,
+)
+
+# cuDNN has no kernel for one key, nor for one query in backward, and a shard can be that short.
+# Such a token is passed twice. Two equal keys each get half the weight, and add log 2 to the LSE.
+
+
+class Cudnn(Backend):
+    name = "cudnn"
+    features = frozenset({"causal", "deterministic", "backward"})
+
+    def why_unavailable(self) -> str | None:
+        if reason := why_no_nvidia_gpu():
+            return reason
+        return None if torch.backends.cudnn.is_available() else "install a torch built with cuDNN"
+
+    def why_not(self, problem: Problem) -> str | None:
+        return (
+            why_not_ampere(problem, (torch.float16, torch.bfloat16))
+            or why_not_head_size(problem, 128)
+            or why_not_deterministic(problem)
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        if k.shape[1] == 1:
+            out, lse = self.forward(q, _twice(k), _twice(v), call)
+            return out, lse - math.log(2)
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            *heads_first(*map(aligned, (q, k, v))), None, True, 0.0, call.causal, scale=call.scale
+        )
+        return out.transpose(1, 2), lse.flatten(2)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
+    ) -> Gradients:
+        if k.shape[1] == 1:
+            dq, dk, dv = self.backward(dout, q, _twice(k), _twice(v), out, lse + math.log(2), call)
+            return dq, dk.sum(1, keepdim=True), dv.sum(1, keepdim=True)
+        if q.shape[1] == 1:
+            dout = torch.cat([dout, torch.zeros_like(dout)], 1)
+            dq, dk, dv = self.backward(dout, _twice(q), k, v, _twice(out), _twice(lse, 2), call)
+            return dq[:, :1], dk, dv
+        # PyTorch caches cuDNN's plan by the strides of q, k and v alone, and then reads dout, out
+        # and the LSE with the first call's strides. So they all get one fixed layout.
+        tensors = heads_first(*(aligned(x.contiguous()) for x in (dout, q, k, v, out)))
+        lse = lse.clone(memory_format=torch.contiguous_format).unsqueeze(3)
+        no_seed = q.new_empty((), dtype=torch.int64)
+        gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+            *tensors, lse, no_seed, no_seed, None, None, None, q.shape[1], k.shape[1], 0.0,
+            call.causal, scale=call.scale,
+        )  # fmt: skip
+        dq, dk, dv = heads_first(*gradients)
+        return dq, dk, dv
+
+
+def _twice(x: Tensor, dim: int = 1) -> Tensor:
+    return torch.cat([x, x], dim)

@@ -1,0 +1,12 @@
+"""A drop-in for diffusers' context parallelism: import the configs from here instead.
+
+Importing this lets diffusers' own `from_pretrained(parallel_config=...)`, `enable_parallelism` and
+`set_attention_backend` take Ringlet's configs and backends. Other models are left as they are.
+"""
+
+from ..parallel.config import ContextParallelConfig, ParallelConfig
+from . import drop_in
+
+__all__ = ["ContextParallelConfig", "ParallelConfig"]
+
+drop_in.install()

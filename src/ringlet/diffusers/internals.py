@@ -1,0 +1,70 @@
+"""Every use of a private name of diffusers. It has no public way to add an attention backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..errors import UnsupportedError
+
+try:
+    import diffusers
+except ImportError as error:
+    raise ImportError(f"{error}. Run `pip install 'ringlet[models]'`.") from error
+
+if not (0, 36) <= tuple(map(int, diffusers.__version__.split(".")[:2])) <= (0, 43):
+    raise UnsupportedError(
+        f"diffusers is {diffusers.__version__}, and Ringlet relies on the internals of 0.36 to "
+        "0.43. Run `pip install 'diffusers>=0.36,<0.44'`, or upgrade Ringlet."
+    )
+
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+_PREFIX = "ringlet:"
+
+
+def add_backend(name: str, function: Callable[..., Any]) -> Any:
+    """Register `function` with diffusers' dispatcher, and return the enum member that picks it."""
+    value = _PREFIX + name
+    if value not in AttentionBackendName._value2member_map_:
+        member: Any = str.__new__(AttentionBackendName, value)
+        member._name_ = member._value_ = value
+        AttentionBackendName._member_map_[value] = member
+        AttentionBackendName._value2member_map_[value] = member
+        _AttentionBackendRegistry.register(member, supports_context_parallel=True)(function)
+    return AttentionBackendName(value)
+
+
+def is_ours(member: Any) -> bool:
+    return member is not None and member.value.startswith(_PREFIX)
+
+
+def name_of(member: Any) -> str:
+    return "auto" if member is None else AttentionBackendName(member).value.removeprefix(_PREFIX)
+
+
+def uses_dispatcher(processor: Any) -> bool:
+    return hasattr(processor, "_attention_backend")
+
+
+def backend_of(processor: Any) -> Any:
+    return processor._attention_backend
+
+
+def set_backend(processor: Any, member: Any) -> None:
+    processor._attention_backend = member
+
+
+def config_of(model_or_processor: Any) -> Any:
+    return getattr(model_or_processor, "_parallel_config", None)
+
+
+def set_config(processor: Any, config: Any) -> None:
+    """The processor hands `config` to the backend's function, as `_parallel_config`."""
+    processor._parallel_config = config
+
+
+def hook_names(module: nn.Module) -> list[str]:
+    """The hooks of diffusers' own kind on a module: offloading, caches and so on."""
+    registry = getattr(module, "_diffusers_hook", None)
+    return [] if registry is None else list(registry.hooks)

@@ -1,0 +1,37 @@
+"""What a kernel is told about the block that it computes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..packing import Packing
+from .dropout import Dropout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """The options of one block, with indices counted from the block's corner.
+
+    A field that belongs to a feature keeps its default unless the backend declares that feature.
+    """
+
+    scale: float  # positive
+    lo: int | None = None  # a query sees the keys with lo <= key - query <= hi; None is open
+    hi: int | None = None
+    softcap: float | None = None
+    key_mask: Tensor | None = None  # bool [batch, keys]
+    mask: Tensor | None = None  # four dimensions, of which any may be broadcast
+    mask_grad: Tensor | None = None  # shaped like `mask`; backward adds to it
+    packing: Packing | None = None
+    dropout: Dropout | None = None
+    first_head: int = 0  # the corner's global position, for `packing` and `dropout`
+    first_query: int = 0
+    first_key: int = 0
+    deterministic: bool = False
+    partial: bool = False  # the results will be summed, so fp32 is welcome
+    memory_order: str = "bshd"  # results in this order aren't copied
+
+    @property
+    def causal(self) -> bool:
+        """Whether the band is the lower triangle, diagonal included."""
+        return self.lo is None and self.hi == 0

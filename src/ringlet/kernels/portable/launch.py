@@ -1,0 +1,178 @@
+"""The host's side of the portable kernel: tile sizes and arguments."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ... import memory
+from ..call import Call
+from .passes import Tensors, key_pass, output_pass, portable_attention, query_pass
+from .tiles import Extras, Sizes, Strided, Variant
+
+INTERPRETED = triton.knobs.runtime.interpret
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+# By the bytes in a row of q or v: the tilings of the output, query and key passes.
+_TILINGS = {
+    128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
+    256: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    512: (Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2)),
+    1024: (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 1), Tiling(16, 32, 4, 1)),
+    2048: (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+}
+_PASSES = (output_pass, query_pass, key_pass)
+
+# For each kernel that didn't fit in its GPU's shared memory, the next one to try.
+_smaller: dict[Any, Tiling] = {}
+
+
+def _width(size: int) -> int:
+    return max(triton.next_power_of_2(size), 16)
+
+
+@functools.cache
+def _first_tiling(index: int, dtype: torch.dtype, width: int, extra_tiles: bool) -> Tiling:
+    tiling = _TILINGS[max(width * dtype.itemsize, 128)][index]
+    if dtype == torch.float32:  # Exact products use no tensor cores, and far more registers.
+        return Tiling(min(tiling.rows, 32), min(tiling.columns, 32), 4, 1)
+    if extra_tiles:  # A mask or dropout bits take registers too.
+        return tiling._replace(columns=min(tiling.columns, 32 if index == 2 else 64))
+    return tiling
+
+
+def _shrunk(tiling: Tiling) -> Tiling | None:
+    if tiling.stages > 2:
+        return tiling._replace(stages=2)
+    if tiling.columns > 32 or tiling.columns >= tiling.rows > 16:
+        return tiling._replace(columns=tiling.columns // 2)
+    if tiling.rows > 16:
+        return tiling._replace(rows=tiling.rows // 2, warps=4)
+    return Tiling(16, 16, 4, 1) if tiling != (16, 16, 4, 1) else None
+
+
+def _strided(x: Tensor) -> Strided:
+    return Strided(x, x.stride())
+
+
+def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and the kernel's arguments, for one pass."""
+    q, v = t.q.data, t.v.data
+    batch, queries, heads, head_size = q.shape
+    _, keys, kv_heads, value_size = v.shape
+    by_keys = _PASSES[index] is key_pass
+    lo = -queries if call.lo is None else call.lo
+    hi = keys if call.hi is None else call.hi
+    sizes = Sizes(
+        *((keys, queries) if by_keys else (queries, keys)),
+        heads,
+        heads // kv_heads,
+        *((-hi, -lo) if by_keys else (lo, hi)),
+        call.first_head,
+        *((call.first_key, call.first_query) if by_keys else (call.first_query, call.first_key)),
+        call.dropout.threshold if call.dropout else 0,
+    )
+
+    def like_scores(mask: Tensor | None) -> Any:
+        if mask is None:
+            return 0
+        mask = mask.expand(batch, heads, queries, keys)
+        return _strided(mask.mT if by_keys else mask)
+
+    bounds: Any = 0
+    if call.packing:
+        find = call.packing.query_bounds if by_keys else call.packing.key_bounds
+        bounds = find(sizes.first_row, sizes.rows)
+    extras = Extras(
+        call.scale,
+        call.softcap or 0.0,
+        call.dropout.rescale if call.dropout else 1.0,
+        call.dropout.seed if call.dropout else 0,
+        bounds,
+        0 if call.key_mask is None else _strided(call.key_mask),
+        like_scores(call.mask),
+        like_scores(call.mask_grad),
+    )
+    variant = Variant(
+        rows=tiling.rows,
+        columns=tiling.columns,
+        head_size=head_size,
+        value_size=value_size,
+        head_width=_width(head_size),
+        value_width=_width(value_size),
+        rows_are_keys=by_keys,
+        key_mask=call.key_mask is not None,
+        bool_mask=call.mask is not None and call.mask.dtype == torch.bool,
+        added_mask=call.mask is not None and call.mask.dtype != torch.bool,
+        mask_grad=call.mask_grad is not None,
+        packed=call.packing is not None,
+        softcap=call.softcap is not None,
+        dropout=call.dropout is not None,
+    )
+    skew = sizes.first_row % 16 if call.dropout else 0
+    programs = batch * (kv_heads if by_keys else heads) * -(-(sizes.rows + skew) // tiling.rows)
+    return programs, (t, extras, *sizes, _PASSES[index], variant)
+
+
+def tiling_for(index: int, t: Tensors, call: Call) -> Tiling:
+    q, v = t.q.data, t.v.data
+    extra_tiles = call.mask is not None or call.dropout is not None
+    return _first_tiling(index, q.dtype, _width(max(q.shape[3], v.shape[3])), extra_tiles)
+
+
+def _run(index: int, t: Tensors, call: Call) -> None:
+    q, tiling = t.q.data, tiling_for(index, t, call)
+    while True:
+        programs, values = arguments(index, t, call, tiling)
+        kernel = (index, q.device, q.dtype, values[-1], tiling)
+        if kernel not in _smaller:
+            try:
+                with torch.cuda.device(q.get_device()):
+                    launch = portable_attention[programs,]
+                    launch(*values, num_warps=tiling.warps, num_stages=tiling.stages)
+                return
+            except triton.OutOfResources:
+                if (smaller := _shrunk(tiling)) is None:
+                    raise
+                _smaller[kernel] = smaller
+        tiling = _smaller[kernel]
+
+
+def _result(like: Tensor, shape: Any, call: Call) -> Strided:
+    dtype = torch.float32 if call.partial else like.dtype
+    return _strided(memory.empty(like, shape, call.memory_order, dtype))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    batch, queries, heads, _ = q.shape
+    out = _result(q, (batch, queries, heads, v.shape[3]), call)
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+    _run(0, Tensors(_strided(q), _strided(k), _strided(v), out, lse), call)
+    return out.data, lse
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
+) -> tuple[Tensor, Tensor, Tensor]:
+    lse = lse.contiguous()
+    tensors = Tensors._make(
+        [
+            *map(_strided, (q, k, v, out)),
+            lse,
+            torch.empty_like(lse),
+            _strided(dout if dout.stride(3) == 1 else dout.contiguous()),
+            *(_result(x, x.shape, call) for x in (q, k, v)),
+        ]
+    )
+    _run(1, tensors, call)
+    _run(2, tensors, call)
+    return tensors.dq.data, tensors.dk.data, tensors.dv.data

@@ -1,0 +1,171 @@
+"""The three passes: the output, dQ, and dK with dV.
+
+Backward computes the weights twice, once for each kind of row. That needs no atomics, so the
+gradients of q, k and v repeat bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import tiles
+from .tiles import LOG2_E, Extras, Sizes
+
+
+class Tensors(NamedTuple):
+    """Strided [batch, tokens, heads, size], except for two that are [batch, heads, queries]."""
+
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+    lse: Any
+    delta: Any = 0  # dout . out, which the dQ pass leaves for the other
+    dout: Any = 0
+    dq: Any = 0
+    dk: Any = 0
+    dv: Any = 0
+
+
+@triton.jit
+def _like_k(x: Any, at: tuple, start: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tiles.load(x, at[0], at[1], start, wanted, V.head_size, V.head_width)
+
+
+@triton.jit
+def _like_v(x: Any, at: tuple, start: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tiles.load(x, at[0], at[1], start, wanted, V.value_size, V.value_width)
+
+
+@triton.jit
+def _weights(extras: Extras, scores: tl.tensor, lse: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.added_mask:  # The LSE may be too close to the largest float to be scaled.
+        return tl.exp2((scores - lse) * LOG2_E)
+    else:
+        return tl.exp2(scores * (tiles.score_unit(extras, V) * LOG2_E) - lse * LOG2_E)
+
+
+@triton.jit
+def output_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
+    batch, head, top = tiles.locate(sizes, sizes.heads, V)
+    walk = tiles.plan_walk(extras, sizes, batch, top, V)
+    kv_head = (batch, head // sizes.group)
+    q = _like_k(t.q, (batch, head), top, walk.first < walk.stop, V)
+    unit = tiles.score_unit(extras, V)
+    highest = tl.full([V.rows], -3.4028234663852886e38, tl.float32)
+    total = tl.zeros([V.rows], tl.float32)
+    weighted = tl.zeros([V.rows, V.value_width], tl.float32)
+    for EDGE in tl.static_range(2):
+        for index in range(tiles.tile_count(walk, EDGE, V)):
+            left, wanted = tiles.next_columns(extras, walk, batch, index, EDGE, V)
+            place = (batch, head, left, wanted)
+            k = _like_k(t.k, kv_head, left, wanted, V)
+            scores, _ = tiles.scores_of(extras, walk, q, k, place, EDGE, V)
+            raised = tl.maximum(highest, tl.max(scores, 1))
+            weights = tl.exp2((scores - raised[:, None]) * (unit * LOG2_E))
+            decay = tl.exp2((highest - raised) * (unit * LOG2_E))
+            highest, total = raised, total * decay + tl.sum(weights, 1)
+            if V.dropout:
+                weights = tl.where(tiles.kept(extras, sizes, walk, place, V), weights, 0.0)
+            v = _like_v(t.v, kv_head, left, wanted, V)
+            weighted = tiles.product(weights, v, weighted * decay[:, None])
+
+    real = (walk.rows >= 0) & (walk.rows < sizes.rows)
+    out = weighted * (extras.rescale / tl.where(total == 0, 1.0, total))[:, None]
+    tiles.store(t.out, batch, head, top, real, out, V.value_size)
+    lse = highest * unit + tl.log(total)
+    tl.store(t.lse + (batch * sizes.heads + head) * sizes.rows + walk.rows, lse, real)
+
+
+@triton.jit
+def query_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
+    batch, head, top = tiles.locate(sizes, sizes.heads, V)
+    walk = tiles.plan_walk(extras, sizes, batch, top, V)
+    kv_head = (batch, head // sizes.group)
+    real, seeing = (walk.rows >= 0) & (walk.rows < sizes.rows), walk.first < walk.stop
+    q = _like_k(t.q, (batch, head), top, seeing, V)
+    dout = _like_v(t.dout, (batch, head), top, seeing, V)
+    out = _like_v(t.out, (batch, head), top, seeing, V)
+    delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
+    statistics = (batch * sizes.heads + head) * sizes.rows + walk.rows
+    tl.store(t.delta + statistics, delta, real)
+    lse = tl.load(t.lse + statistics, real, float("inf"))
+    dq = tl.zeros([V.rows, V.head_width], tl.float32)
+    for EDGE in tl.static_range(2):
+        for index in range(tiles.tile_count(walk, EDGE, V)):
+            left, wanted = tiles.next_columns(extras, walk, batch, index, EDGE, V)
+            place = (batch, head, left, wanted)
+            k, v = _like_k(t.k, kv_head, left, wanted, V), _like_v(t.v, kv_head, left, wanted, V)
+            scores, slope = tiles.scores_of(extras, walk, q, k, place, EDGE, V)
+            d_weights = tiles.product(dout, v.T)
+            if V.dropout:
+                keep = tiles.kept(extras, sizes, walk, place, V)
+                d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
+            d_scores = _weights(extras, scores, lse[:, None], V) * (d_weights - delta[:, None])
+            if V.mask_grad:
+                to, inside = tiles.mask_addresses(extras.mask_grad, batch, head, walk, left, wanted)
+                tl.atomic_add(to, d_scores, inside, sem="relaxed")
+            dq = tiles.product(d_scores * slope, k, dq)
+    tiles.store(t.dq, batch, head, top, real, dq * extras.scale, V.head_size)
+
+
+@triton.jit
+def key_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
+    batch, kv_head, top = tiles.locate(sizes, sizes.heads // sizes.group, V)
+    walk = tiles.plan_walk(extras, sizes, batch, top, V)
+    k = _like_k(t.k, (batch, kv_head), top, walk.first < walk.stop, V)
+    v = _like_v(t.v, (batch, kv_head), top, walk.first < walk.stop, V)
+    dk = tl.zeros([V.rows, V.head_width], tl.float32)
+    dv = tl.zeros([V.rows, V.value_width], tl.float32)
+    for EDGE in tl.static_range(2):
+        count = tiles.tile_count(walk, EDGE, V)
+        # One loop over heads and tiles together keeps the loads pipelined across heads.
+        for index in range(count * sizes.group):
+            head = kv_head * sizes.group + index // count
+            left, wanted = tiles.next_columns(extras, walk, batch, index % count, EDGE, V)
+            place = (batch, head, left, wanted)
+            q = _like_k(t.q, (batch, head), left, wanted, V)
+            dout = _like_v(t.dout, (batch, head), left, wanted, V)
+            statistics = (batch * sizes.heads + head) * sizes.columns + left
+            statistics += tl.arange(0, V.columns)
+            lse = tl.load(t.lse + statistics, wanted, float("inf"))
+            delta = tl.load(t.delta + statistics, wanted, 0.0)
+            scores, slope = tiles.scores_of(extras, walk, k, q, place, EDGE, V)
+            d_weights = tiles.product(v, dout.T)
+            weights = _weights(extras, scores, lse[None, :], V)
+            surviving = weights
+            if V.dropout:
+                keep = tiles.kept(extras, sizes, walk, place, V)
+                d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
+                surviving = tl.where(keep, weights, 0.0)
+            dv = tiles.product(surviving, dout, dv)
+            dk = tiles.product(weights * (d_weights - delta[None, :]) * slope, q, dk)
+    real = (walk.rows >= 0) & (walk.rows < sizes.rows)
+    tiles.store(t.dk, batch, kv_head, top, real, dk * extras.scale, V.head_size)
+    tiles.store(t.dv, batch, kv_head, top, real, dv * extras.rescale, V.value_size)
+
+
+# The sizes are passed one by one because Triton would compile again for each value in a tuple
+# that is 1 or a multiple of 16.
+@triton.jit(do_not_specialize=Sizes._fields)
+def portable_attention(
+    tensors: Tensors,
+    extras: Extras,
+    rows: tl.int32,
+    columns: tl.int32,
+    heads: tl.int32,
+    group: tl.int32,
+    lo: tl.int32,
+    hi: tl.int32,
+    first_head: tl.int32,
+    first_row: tl.int32,
+    first_column: tl.int32,
+    threshold: tl.int32,
+    PASS: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    sizes = Sizes(
+        rows, columns, heads, group, lo, hi, first_head, first_row, first_column, threshold
+    )
+    PASS(tensors, extras, sizes, V)

@@ -1,0 +1,57 @@
+"""Memory layouts. Inside Ringlet every tensor is indexed [batch, tokens, heads, size]."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+# Each of these permutations is its own inverse.
+_AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
+
+
+def swap_layout(x: Tensor, layout: str) -> Tensor:
+    """View a tensor in `layout` as "bshd", or the other way round."""
+    return x if layout == "bshd" else x.permute(_AXES[layout])
+
+
+def empty(like: Tensor, shape: Sequence[int], order: str, dtype: torch.dtype) -> Tensor:
+    """An uninitialised tensor that is contiguous when viewed in the layout `order`."""
+    if order == "bshd":
+        return like.new_empty(shape, dtype=dtype)
+    return swap_layout(like.new_empty([shape[axis] for axis in _AXES[order]], dtype=dtype), order)
+
+
+def conform(x: Tensor, order: str, dtype: torch.dtype) -> Tensor:
+    """`x` in that dtype and memory order, copied only if it isn't already."""
+    if x.dtype == dtype and swap_layout(x, order).is_contiguous():
+        return x
+    return empty(x, x.shape, order, dtype).copy_(x)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` with contiguous rows that start on multiples of 16 bytes, as vendors' kernels assume."""
+    *outer, last = x.stride()
+    unit = 16 // x.element_size()
+    if last == 1 and x.data_ptr() % 16 == 0 and all(s and s % unit == 0 for s in outer):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of this one are summed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def part(x: Tensor, dim: int, indices: range) -> Tensor:
+    return x if len(indices) == x.shape[dim] else x.narrow(dim, indices.start, len(indices))
+
+
+def take(x: Tensor, dim: int, runs: Iterable[range]) -> Tensor:
+    """Those runs of `x`, end to end. A single run is a view."""
+    parts = [part(x, dim, run) for run in runs] or [x.narrow(dim, 0, 0)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def broadcast_part(x: Tensor, dim: int, indices: range) -> Tensor:
+    """Like `part`, for a tensor that may be broadcast along `dim`."""
+    return x if x.shape[dim] == 1 else part(x, dim, indices)

@@ -1,0 +1,91 @@
+"""Running the pieces of a plan on a backend, with every option cut to fit each piece."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.call import Call
+from ..kernels.dropout import Dropout, threshold_for
+from ..memory import broadcast_part, part, take
+from ..packing import Packing
+from ..problem import Inputs
+from .partials import Merge, Sum
+from .plan import Step
+from .setup import Setup, band_of
+
+
+class Pieces:
+    """One rank's queries in one call, after any exchange of heads."""
+
+    def __init__(
+        self, setup: Setup, inputs: Inputs, q: Tensor, mask_grad: Tensor | None = None
+    ) -> None:
+        self._backend, self._inputs, self._q = setup.backend, inputs, q
+        self._heads = setup.heads[setup.team.ulysses.rank]
+        self._masks = {"mask": inputs.mask, "mask_grad": mask_grad}
+        self._call = setup.call
+        if inputs.seed is not None:
+            seed = setup.team.gather_all(inputs.seed)[0]
+            dropout = Dropout(seed, threshold_for(setup.options.dropout_p))
+            self._call = replace(self._call, dropout=dropout)
+        if inputs.cu_seqlens_q is not None and inputs.cu_seqlens_k is not None:
+            longest = setup.problem.queries + setup.problem.keys  # so that a window fits in int32
+            left, right = (side and min(side, longest) for side in setup.options.reach)
+            packing = Packing(inputs.cu_seqlens_q, inputs.cu_seqlens_k, left, right)
+            self._call = replace(self._call, packing=packing)
+
+    def forward(self, step: Step, k: Tensor, v: Tensor, merge: Merge) -> None:
+        for queries, keys, call in self._calls(step):
+            tensors = part(self._q, 1, queries), part(k, 1, keys), part(v, 1, keys)
+            merge.add(queries, *self._backend.forward(*tensors, call))
+
+    def backward(
+        self, step: Step, k: Tensor, v: Tensor, rows: list[Tensor], dq: Sum, partial: bool
+    ) -> list[Tensor]:
+        """Add to `dq`, and return the step's dk and dv.
+
+        `rows` is dout, out, the LSE and perhaps its gradient, all with tokens in dimension 1.
+        """
+        dk, dv = Sum(k, k.shape), Sum(v, v.shape)
+        for queries, keys, call in self._calls(step, partial):
+            dout, out, lse, *dlse = (part(x, 1, queries) for x in rows)
+            lse = lse.squeeze(3).transpose(1, 2)
+            q, own_k, own_v = part(self._q, 1, queries), part(k, 1, keys), part(v, 1, keys)
+            gradients = self._backend.backward(dout, q, own_k, own_v, out, lse, call)
+            dq.add(queries, gradients[0])
+            dk.add(keys, gradients[1])
+            dv.add(keys, gradients[2])
+            if dlse:
+                # A kernel computes dS = P * (dout . v - dout . out), and the LSE needs P * dlse.
+                # With v = 0, dout = (1, 0, ...) and out = (-dlse, 0, ...), those are the same.
+                unit = torch.zeros_like(dout)
+                unit[..., 0] = 1
+                zeros, stand_in = torch.zeros_like(own_v), (unit * -dlse[0]).to(out.dtype)
+                gradients = self._backend.backward(unit, q, own_k, zeros, stand_in, lse, call)
+                dq.add(queries, gradients[0])
+                dk.add(keys, gradients[1])
+        return [dk.total(), dv.total()]
+
+    def _calls(self, step: Step, partial: bool = False) -> list[tuple[range, range, Call]]:
+        key_mask, calls = self._inputs.key_mask, []
+        if key_mask is not None:
+            key_mask = take(key_mask, 1, step.keys).expand(len(self._q), -1)
+        for block, query_shift, key_shift in step.pieces:
+            queries, keys, *_ = block.moved(query_shift, key_shift)
+            fields = band_of(block)
+            for name, mask in self._masks.items():
+                if mask is not None:
+                    for dim, indices in enumerate([self._heads, queries, keys], 1):
+                        mask = broadcast_part(mask, dim, indices)
+                    fields[name] = mask
+            call = replace(
+                self._call,
+                key_mask=None if key_mask is None else part(key_mask, 1, block.keys),
+                first_query=queries.start,
+                first_key=keys.start,
+                partial=partial or self._call.partial,
+                **fields,
+            )
+            calls.append((block.queries, block.keys, call))
+        return calls

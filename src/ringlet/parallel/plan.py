@@ -1,0 +1,98 @@
+"""From a mask and a sharding to the blocks that one rank computes, and the data that moves."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..masks import Block, cut, union
+from .placement import Pool, Runs, end_to_end, pool
+
+
+class Piece(NamedTuple):
+    """One kernel call: a block in the indices of the tensors at hand."""
+
+    block: Block
+    query_shift: int  # from those indices to global positions, if the plan is `positional`
+    key_shift: int
+
+
+class Step(NamedTuple):
+    """The work on one block of K and V."""
+
+    keys: Runs
+    pieces: list[Piece]
+
+
+class Plan(NamedTuple):
+    """One rank's part. At step s of a ring, it holds the keys of the rank s places before it."""
+
+    query_pool: Pool  # of this rank's Ulysses group
+    key_pool: Pool
+    all_keys: Pool  # of the whole ring, from the ranks' key pools
+    steps: list[Step]
+    hops: list[int]  # how far each ring rank's keys travel: to the last rank that sees any
+
+
+def make_plan(
+    visible: Block | None,
+    queries: Sequence[Runs],
+    keys: Sequence[Runs],
+    ring_rank: int,
+    ulysses_degree: int,
+    *,
+    allgather: bool = False,
+    positional: bool = False,
+    accepts: Callable[[Block], bool] = lambda block: True,
+) -> Plan:
+    """`queries` and `keys` give every rank's positions.
+
+    `positional` means that the kernel reads global positions, so no block may span two runs.
+    """
+    # Plain attention doesn't care about the order of its tokens, which saves a copy.
+    sort = positional or (visible is not None and not visible.is_full)
+    groups = range(0, len(queries), ulysses_degree)
+    query_pools = [pool(queries[first : first + ulysses_degree], sort) for first in groups]
+    key_pools = [pool(keys[first : first + ulysses_degree], sort) for first in groups]
+    all_keys = pool([own.runs for own in key_pools], sort)
+    ring = len(groups)
+
+    def sees(rank: int, owner: int) -> bool:
+        return visible is not None and any(
+            visible.clip(rows, columns)
+            for rows in query_pools[rank % ring].runs
+            for columns in key_pools[owner].runs
+        )
+
+    if allgather:
+        held, hops = [all_keys.runs], [0] * ring
+    else:
+        held = [key_pools[(ring_rank - step) % ring].runs for step in range(ring)]
+        hops = [
+            next((hop for hop in range(ring - 1, 0, -1) if sees(owner + hop, owner)), 0)
+            for owner in range(ring)
+        ]
+    own = query_pools[ring_rank]
+    steps = [Step(runs, _pieces(visible, own.runs, runs, positional, accepts)) for runs in held]
+    return Plan(own, key_pools[ring_rank], all_keys, steps, hops)
+
+
+def _pieces(
+    visible: Block | None,
+    queries: Runs,
+    keys: Runs,
+    positional: bool,
+    accepts: Callable[[Block], bool],
+) -> list[Piece]:
+    def with_shifts(runs: Runs) -> list[tuple[range, int]]:
+        stored = end_to_end(map(len, runs))
+        return [(run, run.start - place.start) for run, place in zip(runs, stored, strict=True)]
+
+    pieces = [
+        Piece(block.moved(-query_shift, -key_shift), query_shift, key_shift)
+        for rows, query_shift in with_shifts(queries)
+        for columns, key_shift in with_shifts(keys)
+        if visible and (block := visible.clip(rows, columns))
+    ]
+    # Runs that lie apart in the sequence often form one rectangle or triangle in memory.
+    if pieces and not positional and (whole := union([piece.block for piece in pieces])):
+        pieces = [Piece(whole, 0, 0)]
+    return [piece._replace(block=part) for piece in pieces for part in cut(piece.block, accepts)]

@@ -1,0 +1,51 @@
+"""A check that all ranks were given the same input. Shards of different inputs make nonsense."""
+
+import torch
+from torch import Tensor
+
+from .team import TEAMS, Team
+
+# Text encoders on different GPUs may round differently. Other noise or text differs by about 1.
+_TOLERANCE = 0.02
+
+
+def check_same_input(team: Team, tensors: dict[str, Tensor], carrier: Tensor) -> Tensor:
+    """Raise on every rank if `tensors` differ between them, and otherwise return `carrier`.
+
+    A CUDA graph can't raise, so there the carrier becomes NaN. Using it also keeps the compiler
+    from dropping the check.
+    """
+    verdict = _verdict([x.detach() for x in tensors.values()], ",".join(tensors), team.name)
+    return carrier * verdict
+
+
+@torch.library.custom_op("ringlet::same_input", mutates_args=())
+def _verdict(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
+    team, device = TEAMS[team_name], tensors[0].device
+    named = dict(zip(names.split(","), tensors, strict=True))
+    shapes = {name: (list(x.shape), x.dtype) for name, x in named.items()}
+    team.agree({"operation": "a model's forward", "the inputs": names, **shapes})
+    if not team.has_peers:
+        return torch.ones((), device=device)
+
+    digests = [torch.atleast_2d(x).flatten(0, -2).sum(0, dtype=torch.float32) for x in tensors]
+    everyone = team.gather_all(torch.cat([digest.to(device) for digest in digests]))
+    differs = torch.stack(
+        [
+            (ranks - ranks[0]).norm(dim=1).max() > _TOLERANCE * ranks[0].norm()
+            for ranks in everyone.split([len(digest) for digest in digests], 1)
+        ]
+    )
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return torch.where(differs.any(), torch.nan, 1.0).float()
+    if culprits := [name for name, bad in zip(named, differs.tolist(), strict=True) if bad]:
+        raise ValueError(
+            f"Ranks were given different {' and '.join(culprits)}. Give every rank the same prompt "
+            "and the same noise: pass generator=torch.Generator().manual_seed(seed), with one seed."
+        )
+    return torch.ones((), device=device, dtype=torch.float32)
+
+
+@_verdict.register_fake
+def _(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
+    return tensors[0].new_empty((), dtype=torch.float32)

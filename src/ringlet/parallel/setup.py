@@ -1,0 +1,118 @@
+"""All that is decided once for each signature of a call: checks, backend and plan."""
+
+import functools
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..backends import registry
+from ..backends.contract import Backend
+from ..kernels.call import Call
+from ..masks import Block
+from ..problem import Inputs, Options, Problem, Specs, describe
+from .placement import count, runs_by_rank, split_heads
+from .plan import Plan, make_plan
+from .team import TEAMS, Team
+
+_log = logging.getLogger("ringlet")
+
+_PER_TOKEN = {"mask", "packed", "dropout"}  # the features that read global positions
+
+
+@dataclass
+class Setup:
+    problem: Problem
+    options: Options
+    backend: Backend
+    team: Team
+    plan: Plan
+    heads: list[range]  # of each Ulysses rank
+    kv_heads: list[range]
+    call: Call  # what all pieces have in common
+    only_call: Call | None  # set if the whole thing is one kernel call on q, k and v alone
+    has_run: bool = field(default=False, init=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def prepare(specs: Specs, options: Options) -> Setup:
+    problem, visible = describe(specs, options)
+    team = TEAMS[options.team]
+    queries = runs_by_rank(
+        options.query_lengths or (problem.queries,), options.query_order, team.size
+    )
+    keys = runs_by_rank(options.key_lengths or (problem.keys,), options.key_order, team.size)
+    if team.size > 1:
+        faults = [
+            shard_fault(name, spec[0][1], count(runs[team.rank]), team)
+            for name, spec, runs in [("q", specs[0], queries), ("k", specs[1], keys)]
+        ]
+        team.agree(_fields(problem, specs, options), faults[0] or faults[1])
+    backend = registry.choose(options.backend, problem)
+    team.connect_ring(problem.device)
+    if registry.canonical(options.backend) == "auto":
+        needs = "".join(f", {feature}" for feature in sorted(problem.features))
+        kind = f"{problem.dtype} on {problem.device}, head size {problem.head_size}{needs}"
+        _log_once(f"auto chose {backend.name} for {kind}")
+
+    # A deterministic call keeps the order of all sums, so that Ulysses equals one device.
+    plan = make_plan(
+        visible,
+        queries,
+        keys,
+        team.ring.rank,
+        team.ulysses.size,
+        allgather=team.rotate_method == "allgather",
+        positional=options.deterministic or bool(problem.features & _PER_TOKEN),
+        accepts=backend.accepts,
+    )
+    heads, kv_heads = split_heads(
+        problem.heads, problem.kv_heads, team.ulysses.size, may_copy=not options.deterministic
+    )
+    pieces = [piece for step in plan.steps for piece in step.pieces]
+    call = Call(
+        scale=options.scale or problem.head_size**-0.5,
+        softcap=options.softcap,
+        deterministic=options.deterministic,
+        first_head=heads[team.ulysses.rank].start,
+        partial=len(pieces) > 1 or specs[Inputs._fields.index("sinks")] is not None,
+        memory_order="sbhd" if team.ulysses.size > 1 else options.memory_order,
+    )
+    only_call = None
+    if team.size == len(pieces) == 1 and not any(specs[3:]):
+        block = pieces[0].block
+        if (len(block.queries), len(block.keys)) == (problem.queries, problem.keys):
+            only_call = replace(call, **band_of(block))
+    return Setup(problem, options, backend, team, plan, heads, kv_heads, call, only_call)
+
+
+def band_of(block: Block) -> dict[str, Any]:
+    """A block's `lo` and `hi`, as a `Call` states them."""
+    corner = block.keys.start - block.queries.start
+    return {
+        "lo": block.lo - corner if block.hides_earlier_keys else None,
+        "hi": block.hi - corner if block.hides_later_keys else None,
+    }
+
+
+def shard_fault(name: str, tokens: int, expected: int, team: Team) -> str | None:
+    if tokens == expected:
+        return None
+    return (
+        f"{name} has length {tokens}, but `sharding` gives rank {team.rank} of {team.size} a shard "
+        f"of length {expected}. Make the shard with `sharding.split`."
+    )
+
+
+def _fields(problem: Problem, specs: Specs, options: Options) -> dict[str, Any]:
+    """What the ranks must have in common."""
+    fields = {"operation": "attention", **vars(problem), "device": problem.device.type}
+    del fields["features"]
+    for name, spec in list(zip(Inputs._fields, specs, strict=True))[3:]:
+        fields[name] = spec and (list(spec[0]), spec[1])
+    local = ("team", "memory_order")
+    return {name: value for name, value in options._asdict().items() if name not in local} | fields
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    _log.info(message)

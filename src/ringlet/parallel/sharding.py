@@ -1,0 +1,116 @@
+"""How a sequence is divided among ranks, and moving tensors into and out of that division."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .config import ContextParallelConfig, ParallelConfig, unwrap
+from .exchange import gather_tokens, sum_tokens
+from .placement import Pool, bounds_of, pool, runs_by_rank
+from .setup import shard_fault
+from .team import TEAMS, Team, team_for
+
+
+class Sharding:
+    """The positions of a sequence that each rank holds. Build it on every rank, and reuse it.
+
+    `order="zigzag"` gives each rank an early and a late run, which balances causal attention.
+    `length` may be a tuple, for streams that are each sharded and then joined, as text and image.
+    """
+
+    def __init__(
+        self,
+        config: ContextParallelConfig | ParallelConfig | Team,
+        length: int | Sequence[int],
+        order: str = "contiguous",
+    ) -> None:
+        lengths = tuple(length) if isinstance(length, (tuple, list)) else (length,)
+        if not lengths or not all(isinstance(n, (int, torch.SymInt)) for n in lengths):
+            raise TypeError(f"length is {length!r}. Pass the whole sequence's length, as an int.")
+        self._lengths: tuple[int, ...] = lengths
+        if any(n < 0 for n in self._lengths):
+            raise ValueError(f"length is {length}. It must be 0 or more.")
+        if order not in ("contiguous", "zigzag"):
+            raise ValueError(f"order is {order!r}. Use 'contiguous' or 'zigzag'.")
+        self._team = config if isinstance(config, Team) else team_for(unwrap(config))
+        self._bounds = bounds_of(self._lengths, order, self._team.rank, self._team.size)
+        self.order = order
+        self.length = sum(self._lengths)
+        self.local_length = sum([stop - start for start, stop in self._bounds])
+
+    def __repr__(self) -> str:
+        place = f"rank {self._team.rank} of {self._team.size}"
+        return f"Sharding(length={self.length}, order={self.order!r}, {place})"
+
+    @property
+    def positions(self) -> Tensor:
+        """The global position of each of this rank's tokens: int64, on the default device."""
+        return torch.cat([torch.arange(start, stop) for start, stop in self._bounds])
+
+    def split(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's shard of a tensor that every rank holds whole. It needs no communication."""
+        if x.size(dim) != self.length:
+            raise ValueError(
+                f"x has size {x.size(dim)} in dim {dim}, but this Sharding is of length "
+                f"{self.length}. Pass the whole sequence, and check `dim`."
+            )
+        return torch.cat([x.narrow(dim, start, stop - start) for start, stop in self._bounds], dim)
+
+    def gather(self, x: Tensor, dim: int) -> Tensor:
+        """The whole tensor on every rank, from each rank's shard.
+
+        Its backward sums over the ranks. So if each rank computes the same loss from the result,
+        the average of their parameter gradients is the one-device gradient.
+        """
+        if self._team.size == 1:
+            return self.split(x, dim)
+        whole = _gather(x.movedim(dim, 0), self._team.name, list(self._lengths), self.order)
+        return whole.movedim(0, dim).contiguous()
+
+
+@functools.lru_cache(maxsize=256)
+def _pools(team: Team, lengths: tuple[int, ...], order: str) -> tuple[Pool, Pool]:
+    """Those of this rank's Ulysses group, and of the ring."""
+    runs, degree = runs_by_rank(lengths, order, team.size), team.ulysses.size
+    groups = [pool(runs[first : first + degree], True) for first in range(0, team.size, degree)]
+    return groups[team.ring.rank], pool([group.runs for group in groups], True)
+
+
+@torch.library.custom_op("ringlet::gather", mutates_args=())
+def _gather(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
+    team = TEAMS[team_name]
+    group, ring = _pools(team, tuple(lengths), order)
+    fields = {"dtype": x.dtype, "other sizes": x.shape[1:], "length": lengths, "order": order}
+    fault = shard_fault("x", len(x), group.counts[team.ulysses.rank], team)
+    team.agree({"operation": "gather", **fields}, fault)
+    return gather_tokens(team.ring, ring, gather_tokens(team.ulysses, group, x))
+
+
+@torch.library.custom_op("ringlet::gather_backward", mutates_args=())
+def _gather_backward(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
+    team = TEAMS[team_name]
+    group, ring = _pools(team, tuple(lengths), order)
+    return sum_tokens(team.ulysses, group, sum_tokens(team.ring, ring, x)).to(x.dtype)
+
+
+@_gather.register_fake
+def _(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
+    return x.new_empty((sum(lengths), *x.shape[1:]))
+
+
+@_gather_backward.register_fake
+def _(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
+    return x.new_empty((Sharding(TEAMS[team_name], lengths, order).local_length, *x.shape[1:]))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.sharding = inputs[1:]
+
+
+_gather.register_autograd(
+    lambda ctx, gradient: (_gather_backward(gradient, *ctx.sharding), None, None, None),
+    setup_context=_remember,
+)

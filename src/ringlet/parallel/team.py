@@ -1,0 +1,135 @@
+"""The ranks that share a sequence."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from .agreement import Agreement, agreement_among, timeout_of
+from .config import ContextParallelConfig
+from .link import Link
+
+# A custom op can't take an object, so it takes a team's name.
+TEAMS: dict[str, "Team"] = {}
+_numbers = itertools.count()
+
+
+class Team:
+    """A grid of ranks. Ulysses joins neighbours, which are most often on one node."""
+
+    def __init__(
+        self, ring: Link, ulysses: Link, rotate_method: str, agreement: Agreement | None
+    ) -> None:
+        self.ring, self.ulysses, self.rotate_method = ring, ulysses, rotate_method
+        self.rank = ring.rank * ulysses.size + ulysses.rank
+        self.size = ring.size * ulysses.size
+        self.name = f"team{next(_numbers)}" if self.size > 1 else ""
+        self.has_peers = agreement is not None  # false on torch's fake process group
+        self._agreement = agreement
+        self._connected: set[torch.device] = set()
+        TEAMS[self.name] = self
+
+    def __deepcopy__(self, memo: Any) -> "Team":
+        return self  # A copy of a model, such as its moving average, runs on the same ranks.
+
+    def agree(self, fields: dict[str, Any], fault: str | None = None) -> None:
+        """Raise on every rank unless all of them have these fields and none has a fault."""
+        if self._agreement is not None:
+            strategy = {
+                "ring_degree": self.ring.size,
+                "ulysses_degree": self.ulysses.size,
+                "rotate_method": self.rotate_method,
+            }
+            self._agreement.check(strategy | fields, fault)
+        elif fault:
+            raise ValueError(fault)
+
+    def connect_ring(self, device: torch.device) -> None:
+        """NCCL needs every rank in a group's first operation, and a ring step may skip some."""
+        if self.ring.size == 1 or self.rotate_method != "ring" or device in self._connected:
+            return
+        if device.type != "cpu" and f"{device.type}:gloo" in dist.get_backend_config(
+            self.ring.group
+        ):
+            raise UnsupportedError(
+                f"q is on {device}, and gloo can pass only CPU tensors round a ring. "
+                "Call init_process_group with the device's own backend, such as 'nccl'."
+            )
+        self.ring.all_gather(torch.zeros(1, device=device))
+        self._connected.add(device)
+
+    def gather_all(self, x: Tensor) -> Tensor:
+        """Every rank's copy of a small tensor, along a new first dimension."""
+        copies = x.contiguous()
+        for link in (self.ulysses, self.ring):
+            copies = link.all_gather(copies) if link.size > 1 else copies
+        return copies.view(self.size, *x.shape)
+
+
+ALONE = Team(Link(None), Link(None), "ring", None)
+_built: dict[Any, Team] = {}
+
+
+def team_for(config: ContextParallelConfig) -> Team:
+    """The config's team. Every rank must call this, because the first call may create groups."""
+    ring, ulysses = config.ring_degree, config.ulysses_degree
+    degrees = f"ring_degree={ring} x ulysses_degree={ulysses}"
+    if ring == ulysses == 1 and config.mesh is None:
+        return ALONE
+    if not dist.is_initialized():
+        raise ValueError(
+            f"{degrees} needs a process group, and there is none. Start the program with `torchrun "
+            f"--nproc-per-node {ring * ulysses}`, and call torch.distributed.init_process_group()."
+        )
+    world: Any = dist.group.WORLD
+    key = (world, config.mesh, ring, ulysses, config.rotate_method)
+    if key in _built:
+        return _built[key]
+
+    if config.mesh is not None:
+        groups, members = _groups_of_mesh(config, degrees)
+    elif ring * ulysses != world.size():
+        raise ValueError(
+            f"{degrees} is {ring * ulysses} ranks, but the world has {world.size()}. Choose "
+            f"degrees whose product is {world.size()}, or pass a `mesh` of the ranks to use."
+        )
+    else:
+        members = list(range(world.size()))
+    agreement = agreement_among(members)
+    if agreement is not None:
+        agreement.check({"ring_degree": ring, "ulysses_degree": ulysses}, remember=False)
+    if config.mesh is None:
+        rows = [members[row * ulysses : (row + 1) * ulysses] for row in range(ring)]
+        columns = [members[column::ulysses] for column in range(ulysses)]
+        groups = [_own_group(columns, world), _own_group(rows, world)]
+    _built[key] = Team(Link(groups[0]), Link(groups[1]), config.rotate_method, agreement)
+    return _built[key]
+
+
+def _own_group(partition: list[list[int]], world: Any) -> Any:
+    if len(partition[0]) == 1:
+        return None
+    if len(partition) == 1:
+        return world
+    return dist.new_subgroups_by_enumeration(partition, timeout=timeout_of(world))[0]
+
+
+def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[Any], list[int]]:
+    mesh: Any = config.mesh
+    wanted = {"ring": config.ring_degree, "ulysses": config.ulysses_degree}
+    names = list(mesh.mesh_dim_names or [None] * mesh.ndim)
+    if mesh.ndim == 1 and names[0] not in wanted:
+        names = ["ring" if config.ring_degree > 1 else "ulysses"]
+    sizes = dict(zip(names, mesh.shape, strict=True))
+    if any(sizes.get(name, 1) != degree for name, degree in wanted.items()):
+        raise ValueError(
+            f"mesh has shape {tuple(mesh.shape)} and names {mesh.mesh_dim_names}, which doesn't "
+            f"fit {degrees}. Give it dimensions named 'ring' and 'ulysses' of those sizes."
+        )
+    groups = [mesh.get_group(names.index(name)) if wanted[name] > 1 else None for name in wanted]
+    place = zip(names, mesh.get_coordinate(), strict=True)
+    members = mesh.mesh[tuple(slice(None) if name in wanted else at for name, at in place)]
+    return groups, sorted(members.flatten().tolist())
