@@ -125,7 +125,7 @@ def hopper_attention_forward(
 ) -> None:
     q_channels = ()
     for _ in gl.static_range(GROUPS):
-        q_channels += (open_channel(q, 1, 1),)
+        q_channels += (open_channel(q, 1, 1),)  # type: ignore[assignment]
     job = Job(
         q_channels,
         open_channel(k, STAGES, GROUPS),

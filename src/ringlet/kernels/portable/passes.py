@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from . import tiles
-from .tiles import LOG2_E, Extras, Sizes
+from .tiles import LOG2_E, Extras, Sizes, Strided
 
 
 class Tensors(NamedTuple):
@@ -29,12 +29,16 @@ class Tensors(NamedTuple):
 
 
 @triton.jit
-def _like_k(x: Any, at: tuple, start: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _like_k(
+    x: Strided, at: tl.tuple, start: tl.tensor, wanted: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
     return tiles.load(x, at[0], at[1], start, wanted, V.head_size, V.head_width)
 
 
 @triton.jit
-def _like_v(x: Any, at: tuple, start: tl.tensor, wanted: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _like_v(
+    x: Strided, at: tl.tuple, start: tl.tensor, wanted: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
     return tiles.load(x, at[0], at[1], start, wanted, V.value_size, V.value_width)
 
 
@@ -54,8 +58,8 @@ def output_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> No
     q = _like_k(t.q, (batch, head), top, walk.first < walk.stop, V)
     unit = tiles.score_unit(extras, V)
     highest = tl.full([V.rows], -3.4028234663852886e38, tl.float32)
-    total = tl.zeros([V.rows], tl.float32)
-    weighted = tl.zeros([V.rows, V.value_width], tl.float32)
+    total = tl.full([V.rows], 0, tl.float32)
+    weighted = tl.full([V.rows, V.value_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
         for index in range(tiles.tile_count(walk, EDGE, V)):
             left, wanted = tiles.next_columns(extras, walk, batch, index, EDGE, V)
@@ -91,7 +95,7 @@ def query_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> Non
     statistics = (batch * sizes.heads + head) * sizes.rows + walk.rows
     tl.store(t.delta + statistics, delta, real)
     lse = tl.load(t.lse + statistics, real, float("inf"))
-    dq = tl.zeros([V.rows, V.head_width], tl.float32)
+    dq = tl.full([V.rows, V.head_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
         for index in range(tiles.tile_count(walk, EDGE, V)):
             left, wanted = tiles.next_columns(extras, walk, batch, index, EDGE, V)
@@ -116,8 +120,8 @@ def key_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     walk = tiles.plan_walk(extras, sizes, batch, top, V)
     k = _like_k(t.k, (batch, kv_head), top, walk.first < walk.stop, V)
     v = _like_v(t.v, (batch, kv_head), top, walk.first < walk.stop, V)
-    dk = tl.zeros([V.rows, V.head_width], tl.float32)
-    dv = tl.zeros([V.rows, V.value_width], tl.float32)
+    dk = tl.full([V.rows, V.head_width], 0, tl.float32)
+    dv = tl.full([V.rows, V.value_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
         count = tiles.tile_count(walk, EDGE, V)
         # One loop over heads and tiles together keeps the loads pipelined across heads.

@@ -248,7 +248,7 @@ def store(
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: Any = None) -> tl.tensor:
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
@@ -284,7 +284,7 @@ def scores_of(
     walk: Walk,
     own: tl.tensor,
     other: tl.tensor,
-    place: tuple,
+    place: tl.tuple,
     EDGE: tl.constexpr,
     V: tl.constexpr,
 ) -> tuple:
@@ -320,10 +320,10 @@ def _kept_bytes(word: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(extras: Extras, sizes: Sizes, walk: Walk, place: tuple, V: tl.constexpr) -> tl.tensor:
+def kept(extras: Extras, sizes: Sizes, walk: Walk, place: tl.tuple, V: tl.constexpr) -> tl.tensor:
     """Which of a tile's weights survive. See Note [Dropout bits]."""
     batch, head, left, _ = place
-    zeros = tl.zeros([V.rows // 4, V.columns // 4], tl.int32)
+    zeros = tl.full([V.rows // 4, V.columns // 4], 0, tl.int32)
     rows = zeros + (sizes.first_row + walk.top) // 4 + tl.arange(0, V.rows // 4)[:, None]
     columns = zeros + (sizes.first_column + left) // 4 + tl.arange(0, V.columns // 4)[None, :]
     heads, batches = zeros + (sizes.first_head + head).to(tl.int32), zeros + batch.to(tl.int32)

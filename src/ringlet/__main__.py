@@ -1,0 +1,5 @@
+"""`python -m ringlet`, which is also how `torchrun -m ringlet` starts it."""
+
+from .cli import main
+
+main()

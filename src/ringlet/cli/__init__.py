@@ -1,0 +1,24 @@
+"""The `ringlet` command."""
+
+import typer
+
+from .bench.command import bench
+from .failure import EXPECTED, one_line
+from .generate.command import generate
+from .info import info
+
+app = typer.Typer(
+    help="Attention for PyTorch on the fastest kernel at hand, on one device or across many.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, bench, info):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ringlet")
+    except EXPECTED as error:
+        raise SystemExit(f"Error: {one_line(error)}") from None

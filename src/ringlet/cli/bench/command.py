@@ -1,0 +1,109 @@
+"""The command's arguments, and its table and JSON."""
+
+import dataclasses
+import enum
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+from ...backends.registry import canonical
+from ...functional import explain
+from ..info import machine
+from .contestants import Contestant, installed_peers, ringlet_on
+from .measure import Result, measure
+from .workloads import PRESETS, Workload, parse
+
+_ON_CPU = "1x4x1024x64"  # A preset would take hours there.
+_COLUMNS = {
+    "ms": ("ms", ".3f"),
+    "tflops": ("TFLOP/s", ".3g"),
+    "speedup": ("vs peers", ".2f"),
+    "error": ("error", ".1e"),
+    "host_us": ("host us", ".0f"),
+    "memory_mib": ("MiB", ".1f"),
+}
+
+
+class Dtype(str, enum.Enum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+def bench(
+    shapes: Annotated[
+        list[str] | None,
+        Argument(
+            help=f"Batch x heads x tokens x head size, as {_ON_CPU}, or {', '.join(PRESETS)}."
+        ),
+    ] = None,
+    backend: Annotated[list[str] | None, Option(help="Ours to measure; may be repeated.")] = None,
+    dtype: Annotated[Dtype | None, Option(help="Default: bfloat16, or float32 on a CPU.")] = None,
+    causal: Annotated[bool, Option("--causal")] = False,
+    backward: Annotated[bool, Option("--backward", help="Time the backward pass alone.")] = False,
+    graph: Annotated[bool, Option("--graph", help="Replay the forward from a CUDA graph.")] = False,
+    rounds: Annotated[int, Option(min=1)] = 7,
+    json_file: Annotated[
+        Path | None, Option("--json", dir_okay=False, help="Also save here.")
+    ] = None,
+) -> None:
+    """Measure Ringlet beside every installed peer. With no shape, a GPU runs all presets."""
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    dtype = dtype or (Dtype.bfloat16 if on_gpu else Dtype.float32)
+    backends = [canonical(name) for name in backend or ["auto"]]
+    flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
+    workloads = {
+        name: parse(name)._replace(**{flag: True for flag, given in flags.items() if given})
+        for name in shapes or (PRESETS if on_gpu else [_ON_CPU])
+    }
+    for name, workload in workloads.items():
+        if workload.graph and (workload.backward or not on_gpu):
+            raise ValueError(f"{name} runs in a CUDA graph, which needs a GPU and no --backward.")
+    if json_file and not json_file.parent.is_dir():
+        raise ValueError(
+            f"--json {json_file} isn't in an existing folder. Create the folder first."
+        )
+
+    console = Console(markup=False, highlight=False)
+    report: dict[str, Any] = {**machine(), "dtype": dtype.value, "rounds": rounds}
+    console.print(", ".join(f"{name} {value}" for name, value in report.items()))
+    report["workloads"], peers = [], installed_peers(device)
+    for name, workload in workloads.items():
+        batch, heads, tokens, size = workload.shape
+        generator = torch.Generator(device).manual_seed(0)
+        noise = torch.randn(4, batch, tokens, heads, size, device=device, generator=generator)
+        tensors = list(noise.to(getattr(torch, dtype.value)))
+        ours = [_ours(backend, workload, tensors[0]) for backend in backends]
+        results = measure(workload, tensors, ours + peers, rounds)
+        _show(console, f"{name}: {workload}" if name in PRESETS else str(workload), results)
+        rows = [dataclasses.asdict(result) for result in results]
+        report["workloads"].append({"name": name, **workload._asdict(), "results": rows})
+    if json_file:
+        json_file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
+
+
+def _ours(backend: str, workload: Workload, x: torch.Tensor) -> Contestant:
+    x = x.detach().requires_grad_(workload.backward)
+    chosen = explain(x, x, x, **workload.options(x.device)).backend
+    return ringlet_on(backend, f"auto: {chosen}" if backend == "auto" else backend)
+
+
+def _show(console: Console, title: str, results: list[Result]) -> None:
+    table = Table("", title=title, title_justify="left", box=None)
+    for heading, _ in _COLUMNS.values():
+        table.add_column(heading, justify="right")
+    for result in results:
+        values = [(getattr(result, field), form) for field, (_, form) in _COLUMNS.items()]
+        if not result.skipped:
+            table.add_row(result.name, *("-" if x is None else format(x, f) for x, f in values))
+    console.print()
+    console.print(table)
+    for result in results:
+        if result.skipped:
+            console.print(f" {result.name} skipped: {result.skipped}")

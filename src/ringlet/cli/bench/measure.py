@@ -1,0 +1,122 @@
+"""Timing contestants in interleaved rounds, so that a throttling GPU slows them all alike."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.benchmark import Timer
+
+from ..failure import one_line
+from .contestants import Contestant
+from .exact import exact_answer, first_head
+from .workloads import Workload
+
+_CALLS_IN_GRAPH = 20
+
+
+@dataclass
+class Result:
+    name: str
+    ms: float | None = None
+    tflops: float | None = None
+    speedup: float | None = None  # over the fastest exact peer
+    error: float | None = None  # relative, against float64; dropout has none
+    host_us: float | None = None
+    memory_mib: float | None = None  # the peak of one call, its results included
+    skipped: str | None = None
+
+
+def measure(
+    workload: Workload, tensors: list[Tensor], contestants: list[Contestant], rounds: int
+) -> list[Result]:
+    """`tensors` are q, k, v and the output's gradient."""
+    exact = None if workload.dropout_p else exact_answer(workload, tensors)
+    results, entries = [], []
+    for contestant in contestants:
+        results.append(Result(contestant.name))
+        try:
+            with contestant.setting(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                entries.append(_Entry(contestant, workload, tensors, exact, results[-1]))
+        except Exception as error:  # Each peer has its own way to refuse a call.
+            results[-1].skipped = one_line(error)[:120]
+    for turn in range(rounds * len(entries)):
+        entries[(turn + turn // len(entries)) % len(entries)].run_round()
+
+    peers = [e.ms for e in entries if e.contestant.exact and not e.contestant.ours]
+    for entry in entries:
+        result = entry.result
+        result.ms, result.tflops = entry.ms, workload.operations / entry.ms / 1e9
+        result.speedup = min(peers) / entry.ms if peers else None
+        result.host_us = statistics.median(entry.host_us) if entry.host_us else None
+    return results
+
+
+class _Entry:
+    """One contestant, warmed up on a workload."""
+
+    def __init__(
+        self,
+        contestant: Contestant,
+        workload: Workload,
+        tensors: list[Tensor],
+        exact: Tensor | None,
+        result: Result,
+    ) -> None:
+        self.contestant, self.result, self._on_gpu = contestant, result, tensors[0].is_cuda
+        self._times: list[float] = []
+        self.host_us: list[float] = []
+        self._call = self._timed = _bind(contestant, workload, tensors)
+        self._calls = 1
+        answer = [x.transpose(1, 2) if contestant.heads_first else x for x in self._call()]
+        if exact is not None:
+            difference = torch.cat([first_head(x) for x in answer]) - exact
+            result.error = (difference.norm() / exact.norm()).item()
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self._call()
+            result.memory_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
+        if workload.graph:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                for _ in range(_CALLS_IN_GRAPH):
+                    self._call()
+            self._timed, self._calls = lambda: graph.replay() or [], _CALLS_IN_GRAPH
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self._times) / self._calls
+
+    def run_round(self) -> None:
+        if not self._on_gpu:
+            timer = Timer(
+                "call()", globals={"call": self._call}, num_threads=torch.get_num_threads()
+            )
+            self._times.append(timer.blocked_autorange(min_run_time=0.05).median * 1e3)
+            return
+        from triton.testing import do_bench
+
+        with self.contestant.setting():
+            self._times.append(do_bench(self._timed, warmup=10, rep=40, return_mode="median"))
+            for _ in range(8):  # few enough that the GPU's queue never fills
+                start = time.perf_counter()
+                self._call()
+                self.host_us.append((time.perf_counter() - start) * 1e6)
+        torch.cuda.synchronize()
+
+
+def _bind(
+    contestant: Contestant, workload: Workload, tensors: list[Tensor]
+) -> Callable[[], list[Tensor]]:
+    # Copies, because Sage changes its keys.
+    copies = [x.clone().transpose(1, 2) if contestant.heads_first else x.clone() for x in tensors]
+    qkv, options = copies[:3], workload.options(tensors[0].device)
+    if not workload.backward:
+        return lambda: [contestant.attend(*qkv, **options)]
+    out = contestant.attend(*(x.requires_grad_() for x in qkv), **options)
+    return lambda: list(torch.autograd.grad(out, qkv, copies[3], retain_graph=True))

@@ -1,0 +1,83 @@
+"""The command's arguments, and the checks that need no model."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import torch.distributed as dist
+from typer import Argument, Option
+
+from ...backends import registry
+from ...errors import UnsupportedError
+from .job import Job
+from .launch import launch
+
+
+def generate(
+    model: Annotated[
+        str | None, Argument(help="A Hub id or a folder. Default: a small, untrained FLUX.")
+    ] = None,
+    prompt: Annotated[str, Option(help="What to draw.")] = "A cat holding a sign that says hello",
+    ring: Annotated[int | None, Option(min=1, help="The ring degree.")] = None,
+    ulysses: Annotated[
+        int | None, Option(min=1, help="The Ulysses degree. Default: all GPUs, or 2 on a CPU.")
+    ] = None,
+    backend: Annotated[str, Option(help="A name from `ringlet info`.")] = "auto",
+    steps: Annotated[int | None, Option(min=1, help="Default: the model's own.")] = None,
+    height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
+    width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of the starting noise.")] = 0,
+    verify: Annotated[
+        bool, Option("--verify", help="Also run on one device, and fail if the results differ.")
+    ] = False,
+    output: Annotated[Path, Option("--output", "-o", dir_okay=False)] = Path("ringlet.png"),
+) -> None:
+    """Generate an image, sharing each step among ranks."""
+    for package in ("diffusers", "transformers", "PIL"):
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(f"{package} is missing. Run `pip install 'ringlet[models]'`.")
+    _check_backend(backend)
+    ring, ulysses = _degrees(ring, ulysses)
+    if os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
+        _check_output(output)
+    job = Job(
+        model, prompt, ring, ulysses, backend, steps, height, width, seed, verify, str(output)
+    )
+    if dist.is_torchelastic_launched() or ring * ulysses == 1:
+        from .rank import run  # Importing diffusers takes seconds, which the launcher can spare.
+
+        run(job)
+    else:
+        launch(job)
+
+
+def _degrees(ring: int | None, ulysses: int | None) -> tuple[int, int]:
+    if not dist.is_torchelastic_launched():
+        return ring or 1, ulysses or (1 if ring else torch.cuda.device_count() or 2)
+    world = int(os.environ["WORLD_SIZE"])
+    ring = ring or (max(world // ulysses, 1) if ulysses else 1)
+    ulysses = ulysses or max(world // ring, 1)
+    if ring * ulysses != world:
+        raise ValueError(
+            f"--ring {ring} x --ulysses {ulysses} is {ring * ulysses} ranks, but torchrun started "
+            f"{world}. Choose degrees whose product is {world}."
+        )
+    return ring, ulysses
+
+
+def _check_backend(name: str) -> None:
+    backend = registry.BACKENDS.get(registry.canonical(name))
+    if backend and (reason := backend.why_unavailable()):
+        raise UnsupportedError(f"--backend {name} is missing: {reason}. Use --backend auto.")
+
+
+def _check_output(output: Path) -> None:
+    from PIL import Image
+
+    formats = Image.registered_extensions()
+    if formats.get(output.suffix.lower()) not in Image.SAVE:
+        raise ValueError(f"--output {output} isn't named like an image. End it in .png or .jpg.")
+    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+        raise ValueError(f"--output {output} isn't in a writable folder. Create the folder first.")

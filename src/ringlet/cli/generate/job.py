@@ -1,0 +1,17 @@
+"""What the command asks of its ranks."""
+
+from typing import NamedTuple
+
+
+class Job(NamedTuple):
+    model: str | None
+    prompt: str
+    ring: int
+    ulysses: int
+    backend: str
+    steps: int | None
+    height: int | None
+    width: int | None
+    seed: int
+    verify: bool
+    output: str

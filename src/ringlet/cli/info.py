@@ -1,0 +1,27 @@
+"""`ringlet info`."""
+
+from importlib.metadata import version
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from ..backends.registry import BACKENDS, NOT_BUILT
+
+
+def machine() -> dict[str, str]:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return {"ringlet": version("ringlet"), "torch": torch.__version__, "device": device}
+
+
+def info() -> None:
+    """List the backends, and for each missing one, why it is missing and how to get it."""
+    table = Table("Backend", "Status", "Options", show_lines=True)
+    for name, backend in BACKENDS.items():
+        reason = backend.why_unavailable()
+        status = f"missing: {reason}" if reason else "ready"
+        table.add_row(name, status, ", ".join(sorted(backend.features)))
+    console = Console(markup=False, highlight=False)
+    console.print(", ".join(f"{name} {value}" for name, value in machine().items()))
+    console.print(table)
+    console.print(f"Not in this release: {', '.join(NOT_BUILT)}.")

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this on import. Without a GPU, its interpreter runs the portable kernel.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "ringlet",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("ringlet")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(size, device)` is a pool of real processes, started once and shared by all tests."""
+    from tests.support.processes import Ranks
+
+    pools = {}
+
+    def pool(size, device="cpu"):
+        if (size, device) not in pools or pools[size, device].closed:
+            pools[size, device] = Ranks(size, device)
+        return pools[size, device]
+
+    yield pool
+    for started in pools.values():
+        started.close()

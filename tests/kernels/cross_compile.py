@@ -1,0 +1,94 @@
+"""Compile our kernels for a GPU that needn't be present, and print what they use as JSON lines.
+
+python -m tests.kernels.cross_compile hopper|portable sm_80|sm_90|sm_100|gfx942
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ringlet.kernels.call import Call
+from ringlet.kernels.dropout import Dropout
+from ringlet.packing import Packing
+
+
+class AbsentGpu:
+    def __init__(self, name):
+        nvidia = name.startswith("sm_")
+        self.target = GPUTarget("cuda", int(name[3:]), 32) if nvidia else GPUTarget("hip", name, 64)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def hopper_kernels():
+    from ringlet.kernels.hopper.launch import compile_forward
+
+    bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+    for variant in [(bf16, bf16, 128), (bf16, fp32, 64), (fp16, fp16, 64), (fp16, fp32, 128)]:
+        yield variant, compile_forward(0, *variant)
+
+
+def portable_kernel(index, dtype, size, call, tiling=None):
+    from ringlet.kernels.portable import launch
+
+    x = torch.empty(1, 256, 2, size, dtype=dtype)
+    strided, lse = launch.Strided(x, x.stride()), torch.empty(1)
+    tensors = launch.Tensors(*[strided] * 4, lse, lse, *[strided] * 4)
+    tiling = tiling or launch.tiling_for(index, tensors, call)
+    _, values = launch.arguments(index, tensors, call, tiling)
+    options = {"grid": (1,), "num_warps": tiling.warps, "num_stages": tiling.stages}
+    return launch.portable_attention.warmup(*values, **options)
+
+
+def portable_kernels():
+    cuts, mask = torch.tensor([0, 256]), torch.empty(1, 1, 256, 256)
+    everything = Call(
+        scale=1.0,
+        softcap=1.0,
+        key_mask=torch.empty(1, 256, dtype=torch.bool),
+        mask=mask,
+        mask_grad=mask,
+        packing=Packing(cuts, cuts, None, 0),
+        dropout=Dropout(torch.tensor([0]), 3),
+    )
+    for dtype, size, call in [
+        (torch.bfloat16, 128, Call(scale=1.0)),
+        (torch.float16, 40, everything),
+        (torch.float32, 32, Call(scale=1.0, mask=mask > 0)),
+        (torch.bfloat16, 512, Call(scale=1.0)),
+    ]:
+        for index in range(3):
+            yield (dtype, size, index), portable_kernel(index, dtype, size, call)
+
+
+def usage(kernel):
+    binary = kernel.asm.get("cubin") or kernel.asm["hsaco"]
+    found = {"bytes": len(binary), "shared": kernel.metadata.shared}
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(binary)
+            file.flush()
+            dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            report = subprocess.run(dump, capture_output=True, text=True).stdout
+        found |= {name.lower(): int(n) for name, n in re.findall(r"(REG|STACK):(\d+)", report)}
+    return found
+
+
+if __name__ == "__main__":
+    family, target = sys.argv[1:]
+    triton.runtime.driver.set_active(AbsentGpu(target))
+    for variant, kernel in {"hopper": hopper_kernels, "portable": portable_kernels}[family]():
+        print(json.dumps({"variant": str(variant), **usage(kernel)}), flush=True)

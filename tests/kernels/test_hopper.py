@@ -1,0 +1,96 @@
+import math
+
+import pytest
+import torch
+
+import ringlet
+from benchmarks.hard_inputs import KINDS, hard_input
+from benchmarks.peak_memory import peak_mib
+from ringlet.backends import hopper
+from ringlet.parallel.setup import prepare
+from tests.support import bert, oracle
+from tests.support.cases import GPU, Case, noise
+
+pytestmark = GPU
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+SIZES = pytest.mark.parametrize("size", [64, 128])
+
+
+def check(q, k, v):
+    out, lse = ringlet.attention(q, k, v, backend="hopper", return_lse=True)
+    exact, exact_lse = oracle.attention(q.double(), k.double(), v.double())
+    oracle.assert_accurate(out, exact, oracle.attention(q, k, v)[0])
+    # Plain PyTorch is so poor on large logits that the rule alone would forgive a wrong row.
+    rows = (out - exact).norm(dim=3) / exact.norm(dim=3)
+    assert rows.max() < 2 * torch.finfo(q.dtype).eps
+    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-4)
+
+
+def poison_free_memory():
+    torch.full((2**26,), math.nan, device="cuda")
+
+
+@HALVES
+@SIZES
+def test_auto_picks_it(dtype, size):
+    x = noise(1, 9, 2, size).to("cuda", dtype)
+    assert ringlet.explain(x, x, x).backend == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 1), (1, 700), (63, 129), (193, 1), (257, 128), (1031, 2053)]
+)
+@HALVES
+@SIZES
+def test_any_lengths(dtype, size, queries, keys):
+    poison_free_memory()
+    shape = {"batch": 3, "heads": 6, "kv_heads": 2, "size": size}
+    Case(queries, keys, **shape, dtype=dtype, device="cuda", backend="hopper").check()
+
+
+@pytest.mark.parametrize("heads", [1, 9])  # fewer tiles than multiprocessors, and more
+@pytest.mark.parametrize("kind", KINDS)
+@SIZES
+def test_input_built_to_defeat_the_fixed_shift(size, kind, heads):
+    tensors = hard_input(kind, heads, 3001, size)
+    for dtype in [torch.bfloat16] if kind.startswith("huge") else [torch.bfloat16, torch.float16]:
+        check(*(x.to(dtype) for x in tensors))
+
+
+@HALVES
+def test_activations_of_pretrained_bert(cache, dtype):
+    for layer in bert.activations(cache.mkdir("bert")).to("cuda", dtype).split(1, dim=1):
+        check(*layer)
+
+
+def test_offsets_past_2_to_the_31():
+    q = torch.randn(2**14 + 2**10, 128, 8, 128, device="cuda", dtype=torch.bfloat16)
+    out = ringlet.attention(q, q, q.flip(1), backend="hopper")[-2:]
+    last = q[-2:], q[-2:], q[-2:].flip(1)
+    exact = oracle.attention(*(x.double() for x in last))[0]
+    oracle.assert_accurate(out, exact, oracle.attention(*last)[0])
+
+
+def test_views_of_a_fused_projection_are_not_copied():
+    q, k, v = noise(1, 16384, 3, 24, 128).to("cuda", torch.bfloat16).unbind(2)
+    results = 16384 * 24 * (128 * 2 + 4) / 2**20
+    assert peak_mib(lambda: ringlet.attention(q, k, v), "cuda") < results + 10
+
+
+def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
+    launch, x = hopper._launcher(), noise(1, 9, 2, 64).to("cuda", torch.bfloat16)
+    monkeypatch.setattr(launch, "TESTED_ON_GPU", False)
+    assert ringlet.explain(x, x, x).backend == "hopper"
+
+    working = launch.forward
+    monkeypatch.setattr(launch, "forward", lambda q, k, v, *rest: working(q, k, v.flip(1), *rest))
+    hopper.self_check.cache_clear()
+    prepare.cache_clear()
+    try:
+        explanation = ringlet.explain(x, x, x)
+        assert explanation.backend == "cudnn"
+        assert "fails its check" in explanation.passed_over["hopper"]
+        Case(device="cuda", dtype=torch.bfloat16, backward=False).check()
+    finally:
+        hopper.self_check.cache_clear()
+        prepare.cache_clear()

@@ -1,0 +1,40 @@
+"""The portable kernel's own edges: tile borders, head sizes and dtypes."""
+
+import pytest
+import torch
+
+from tests.support.cases import GPU, Case, each_option, noise, offsets
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=GPU)]
+
+
+def check(dtype=torch.float16, **arguments):
+    Case(**arguments, backend="triton", device=DEVICE, dtype=dtype).check()
+
+
+@pytest.mark.parametrize("sizes", [(1, 3), (24, 100), (128, 128), (256, 256), (512, 512)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_head_sizes(dtype, sizes):
+    check(dtype, queries=37, size=sizes[0], value_size=sizes[1], options={"causal": True})
+
+
+LONG = {
+    "causal": {"causal": True},
+    "window": {"window": (270, 3)},
+    "packed": {"cu_seqlens_q": offsets(0, 5, 300, 300, 390), "causal": True},
+    "padding": {"key_mask": ((torch.arange(401) > 70) & (torch.arange(401) < 333))[None]},
+    "gaps": {"key_mask": noise(1, 401) > -2},
+}
+
+
+@pytest.mark.parametrize("mask", LONG)
+def test_walks_with_interior_edge_and_skipped_tiles(mask):
+    check(queries=401, heads=2, kv_heads=1, options=LONG[mask])
+
+
+@GPU
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_option_at_once_over_many_tiles(dtype):
+    check(dtype, **each_option(tokens=777)["everything"], size=128)

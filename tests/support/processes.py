@@ -1,0 +1,81 @@
+"""Real ranks: processes that run functions on request, over gloo, or over NCCL on one GPU."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def sharing_one_gpu(rank):
+    """NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own."""
+    return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def _serve(rank, size, device, store, timeout, pipe):
+    torch.set_num_threads(1)
+    os.environ.update(sharing_one_gpu(rank), GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        init_method=f"file://{store}",
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=timeout),
+        device_id=torch.device("cuda", 0) if device == "cuda" else None,
+    )
+    while True:
+        # Plain pickle copies tensors, where that of multiprocessing would share their memory.
+        function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        try:
+            answer = function(*args, **kwargs), None
+        except BaseException:
+            answer = None, traceback.format_exc()
+        pipe.send_bytes(pickle.dumps(answer))
+
+
+class Ranks:
+    def __init__(self, size, device="cpu", timeout=120):
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes, self.closed = [], [], False
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = (rank, size, device, f"{self._folder.name}/store", timeout, theirs)
+            self._processes.append(context.Process(target=_serve, args=arguments))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def attempt(self, function, *args, **kwargs):
+        """Each rank's (result, traceback)."""
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        answers = []
+        for pipe in self._pipes:
+            try:
+                answers.append(pickle.loads(pipe.recv_bytes()))
+            except EOFError:
+                answers.append((None, "died"))
+        return answers
+
+    def run(self, function, *args, **kwargs):
+        """Each rank's result. A failure closes the pool, whose ranks may be out of step."""
+        try:
+            answers = self.attempt(function, *args, **kwargs)
+            failures = [failure for _, failure in answers if failure]
+            assert not failures, "\n".join(failures)
+        except BaseException:
+            self.close()
+            raise
+        return [result for result, _ in answers]
+
+    def close(self):
+        self.closed = True
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()

@@ -1,0 +1,81 @@
+"""Simulated ranks, for degrees beyond what processes allow: threads that pass tensors in queues."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ringlet.parallel.team import Team
+
+
+class QueueLink:
+    """Does what `Link` does. Like NCCL, it matches messages by their order alone."""
+
+    group = None
+
+    def __init__(self, rank, queues):
+        self.rank, self.size, self._queues = rank, len(queues), queues
+        self.elements_sent = 0
+
+    def _send(self, x, peer):
+        assert x.is_contiguous()
+        self._queues[self.rank][peer].put(x.detach().clone())
+
+    def _receive(self, peer):
+        return self._queues[peer][self.rank].get(timeout=120)
+
+    def all_to_all(self, flat, sent, received):
+        for peer, part in enumerate(flat.split(sent)):
+            self._send(part, peer)
+        parts = [self._receive(peer) for peer in range(self.size)]
+        assert [len(part) for part in parts] == received
+        return torch.cat(parts)
+
+    def all_gather(self, x):
+        for peer in range(self.size):
+            self._send(x, peer)
+        return torch.stack([self._receive(peer) for peer in range(self.size)])
+
+    def start(self, sends, receives):
+        for x, peer in sends:
+            self.elements_sent += x.numel()
+            self._send(x, peer)
+        for x, _ in receives:  # Reading it before `finish` must show.
+            x.fill_(torch.nan)
+
+        def finish():
+            for x, peer in receives:
+                arrived = self._receive(peer)
+                assert (arrived.shape, arrived.dtype) == (x.shape, x.dtype)
+                x.copy_(arrived)
+
+        return finish
+
+
+class QueueTeam(Team):
+    def connect_ring(self, device):
+        """Queues need no connecting."""
+
+
+def simulate(function, ring=1, ulysses=1, rotate_method="ring"):
+    """Call `function(team)` on every rank. A team serves wherever a config does."""
+
+    def network(size):
+        return [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
+
+    rings, groups = [network(ring) for _ in range(ulysses)], [network(ulysses) for _ in range(ring)]
+    teams = [
+        QueueTeam(QueueLink(r, rings[u]), QueueLink(u, groups[r]), rotate_method, None)
+        for r in range(ring)
+        for u in range(ulysses)
+    ]
+
+    def run(team):
+        # Autograd's one thread for each GPU would run the ranks in turn, and so deadlock.
+        with torch.autograd.set_multithreading_enabled(False):
+            return function(team)
+
+    with ThreadPoolExecutor(len(teams)) as threads:
+        results = list(threads.map(run, teams))
+    assert all(line.empty() for grid in rings + groups for row in grid for line in row)
+    return results
