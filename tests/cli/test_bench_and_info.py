@@ -1,0 +1,46 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from ringlet.cli import app
+from ringlet.cli.bench.workloads import PRESETS, Workload
+
+
+def ringlet(*arguments):
+    return CliRunner(env={"COLUMNS": "200"}).invoke(app, arguments, catch_exceptions=False).output
+
+
+def test_info_says_why_a_backend_is_missing(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    rows = {line.split()[1]: line for line in ringlet("info").splitlines() if " │ " in line}
+    assert "ready" in rows["reference"]
+    assert "missing: it needs an NVIDIA GPU" in rows["hopper"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--causal", "--backward"]])
+def test_bench_reports_speed_and_error_beside_peers(tmp_path, flags):
+    file = tmp_path / "results.json"
+    backends = ["--backend", "auto", "--backend", "reference"]
+    table = ringlet("bench", "1x2x96x64", *backends, *flags, "--rounds", "1", "--json", str(file))
+    [workload] = json.loads(file.read_text())["workloads"]
+    assert workload["shape"] == [1, 2, 96, 64] and workload["backward"] == bool(flags)
+    measured = [row for row in workload["results"] if not row["skipped"]]
+    assert len(measured) >= 3 and any(row["speedup"] == 1 for row in measured)
+    for row in measured:
+        assert row["name"] in table and 0 < row["error"] < 0.05
+
+
+def test_bench_lists_a_refusal():
+    table = ringlet("bench", "1x1x8x8", "--backend", "hopper", "--rounds", "1")
+    assert "ringlet hopper skipped: backend='hopper' can't run this call" in table
+
+
+def test_bench_refuses_a_malformed_shape():
+    with pytest.raises(ValueError, match=r"'1x2x3' is unknown.*flux-1024"):
+        ringlet("bench", "1x2x3")
+
+
+def test_only_visible_pairs_are_counted():
+    assert Workload((1, 1, 4, 8), causal=True, window=1).operations == 4 * 7 * 8
+    assert PRESETS["full-backward"].operations == 2.5 * PRESETS["full"].operations

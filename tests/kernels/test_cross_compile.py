@@ -1,0 +1,29 @@
+"""Our kernels compile for each GPU that they are meant for. That needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+def compiled(family, target):
+    command = [sys.executable, "-m", "tests.kernels.cross_compile", family, target]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def test_hopper_compiles_and_fits_a_multiprocessor():
+    kernels = compiled("hopper", "sm_90")
+    assert len(kernels) == 4
+    assert all(kernel["shared"] <= 227 * 1024 and kernel["stack"] <= 128 for kernel in kernels)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_portable_compiles(target):
+    kernels = compiled("portable", target)
+    assert len(kernels) == 12
+    assert all(kernel["bytes"] > 0 for kernel in kernels)

@@ -1,0 +1,98 @@
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ringlet
+from ringlet import ContextParallelConfig as Config
+from tests.support.cases import Case, noise
+from tests.support.processes import Ranks
+
+
+def call(change=None, config=None):
+    """A sharded call, which rank 1 changes."""
+    given = {"heads": 2, "dtype": torch.float32, "length": 26, "tokens": 13}
+    given |= (change or {}) if dist.get_rank() == 1 else {}
+    x = noise(1, given.pop("tokens"), given.pop("heads"), 8).to(given.pop("dtype"))
+    sharding = ringlet.Sharding(given.pop("config", config or Config(2)), given.pop("length"))
+    return ringlet.attention(x, x, x, sharding=sharding, **given)
+
+
+def failures(pool, *args, **kwargs):
+    return [failure.splitlines()[-1] for _, failure in pool.attempt(*args, **kwargs) if failure]
+
+
+@pytest.fixture(scope="module")
+def pair():
+    pool = Ranks(2)  # Not the shared one: only a signature's first call is checked.
+    yield pool
+    pool.close()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"dtype": torch.float64}, "dtype: rank 0 has torch.float32, rank 1 has torch.float64"),
+        ({"heads": 4}, "heads: rank 0 has 2, rank 1 has 4"),
+        ({"causal": True}, "causal"),
+        ({"window": (2, 2)}, "window_left"),
+        ({"scale": 0.5}, "scale"),
+        ({"key_mask": torch.ones(1, 26, dtype=torch.bool)}, "key_mask"),
+        ({"length": 25}, "query_lengths"),
+        ({"tokens": 12}, "q has length 12, but `sharding` gives rank 1 of 2 a shard of length 13"),
+    ],
+)
+def test_a_disagreement_is_named_on_every_rank(pair, change, named):
+    first, second = failures(pair, call, change)
+    assert named in first and named in second
+    case = Case(queries=5 + len(named))
+    case.check(pair.run(case.run, Config(2)))  # The group still works.
+
+
+def test_degrees_that_do_not_fit_the_world(pair):
+    first, _ = failures(pair, call, config=Config(2, 2))
+    assert "is 4 ranks, but the world has 2" in first
+
+
+def test_no_process_group():
+    with pytest.raises(ValueError, match=r"ring_degree=2 .* torchrun --nproc-per-node 2"):
+        ringlet.Sharding(Config(2), 8)
+
+
+def call_without_rank_1(dies):
+    if dist.get_rank() == 0:
+        return call()
+    return os._exit(1) if dies else time.sleep(0.1)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("warm", [False, True], ids=["first_call", "later_call"])
+@pytest.mark.parametrize("dies", [False, True], ids=["skips", "dies"])
+def test_an_absent_rank_is_an_error_and_not_a_hang(dies, warm):
+    pool = Ranks(2, timeout=8)
+    try:
+        if warm:
+            pool.run(call)
+        failure = failures(pool, call_without_rank_1, dies)[0]
+        assert "Error" in failure
+        assert warm or "Ranks [1] didn't join this call" in failure
+    finally:
+        pool.close()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"ring_degree": 0}, ValueError),
+        ({"ulysses_degree": 2.0}, TypeError),
+        ({"rotate_method": "alltoall"}, ValueError),
+        ({"mesh": [0, 1]}, TypeError),
+    ],
+)
+def test_a_malformed_config(arguments, error):
+    [(name, value)] = arguments.items()
+    with pytest.raises(error) as caught:
+        Config(**arguments)
+    assert f"{name} is {value!r}" in str(caught.value)

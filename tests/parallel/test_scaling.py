@@ -1,0 +1,76 @@
+"""What stays flat, balanced or skipped as the degree grows."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ringlet
+from ringlet.masks import band
+from ringlet.parallel.placement import runs_by_rank
+from ringlet.parallel.plan import make_plan
+from tests.support import oracle
+from tests.support.cases import ALL_BACKENDS, Case, combine, noise
+from tests.support.threads import simulate
+
+
+def work_by_rank(tokens, order, ring, left=None):
+    runs = runs_by_rank((tokens,), order, ring)
+    plans = [make_plan(band(tokens, tokens, 0, left, 0), runs, runs, r, 1) for r in range(ring)]
+    return [sum(p.block.area for step in plan.steps for p in step.pieces) for plan in plans]
+
+
+@given(st.integers(1000, 200_000))
+def test_zigzag_balances_causal_work(tokens):
+    work = work_by_rank(tokens, "zigzag", 8)
+    assert sum(work) == tokens * (tokens + 1) // 2
+    assert max(work) <= 1.05 * sum(work) / 8
+
+
+@pytest.mark.parametrize(
+    ("options", "blocks_sent"),
+    [
+        ({}, [3, 3, 3, 3]),
+        ({"causal": True}, [1, 2, 3, 0]),
+        ({"window": (3, 0)}, [1, 1, 1, 0]),
+        ({"window": (0, 0)}, [0, 0, 0, 0]),
+    ],
+)
+def test_a_block_that_no_later_rank_needs_is_not_sent(options, blocks_sent):
+    def count(team):
+        x = noise(1, 8, 1, 4)
+        ringlet.attention(x, x, x, sharding=ringlet.Sharding(team, 32), **options)
+        return team.ring.elements_sent / (2 * x.numel())
+
+    assert simulate(count, ring=4) == blocks_sent
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("place", ALL_BACKENDS)
+def test_bf16_error_does_not_grow_with_the_ring(place, causal):
+    backend = place["backend"]
+    if (backend == "triton" and place["device"] == "cpu") or (backend == "hopper" and causal):
+        pytest.skip("the interpreter has no bf16, and hopper has no masks")
+    place = place | {"dtype": torch.bfloat16}
+    case = Case(1024, options={"causal": causal}, order="zigzag", **place)
+    exact, alone, ring = case.expected(), case.run(), combine(simulate(case.run, ring=8))
+    limit = 1.15 if backend in ("hopper", "triton", "reference") else 1.5
+    for name in sorted(exact.keys() - {"lse"}):
+        errors = [oracle.relative_error(run[name], exact[name]) for run in (ring, alone)]
+        print(f"{backend} {name}: {errors[0] / errors[1]:.3f} times one device's error")
+        assert errors[0] <= limit * errors[1], name
+
+
+def test_a_ranks_peak_memory_is_flat_in_the_ring_degree():
+    # The fake process group would become this process's default one.
+    program = (
+        "from benchmarks.peak_memory import ring_peaks\n"
+        "for degree in (2, 4, 8): print(*ring_peaks(degree, 1024, 2, 'cpu'))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    two, four, eight = ([float(x) for x in line.split()] for line in printed.splitlines())
+    assert eight == four
+    assert all(more <= 1.25 * less for more, less in zip(eight, two, strict=True))
