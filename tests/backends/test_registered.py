@@ -31,7 +31,7 @@ def test_it_gets_every_strategy(strategy):
 
 
 def test_what_it_does_not_declare_is_refused():
-    with pytest.raises(ringlet.UnsupportedError, match="'dense'.* gradients or causal=True"):
+    with pytest.raises(ringlet.UnsupportedError, match=r"'dense'.* gradients or causal=True"):
         Case(backend="dense", options={"causal": True}).run()
 
 

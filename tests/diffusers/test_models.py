@@ -123,7 +123,7 @@ def test_full_size_flux_eager_compiled_and_captured():
     ringlet.enable_parallelism(model, Config())
     ringlet.set_attention_backend(model, "hopper")
     [eager] = model(**given)
-    # The whole model is traced as one graph. Inductor, which takes minutes on that, gets the blocks.
+    # The whole model is traced as one graph. Inductor would take minutes, so it gets the blocks.
     assert torch.compile(model, fullgraph=True, backend="eager")(**given)[0].equal(eager)
     model.compile_repeated_blocks(fullgraph=True)
     [compiled] = model(**given)

@@ -57,7 +57,7 @@ def test_degrees_that_do_not_fit_the_world(pair):
 
 
 def test_no_process_group():
-    with pytest.raises(ValueError, match=r"ring_degree=2 .* torchrun --nproc-per-node 2"):
+    with pytest.raises(ValueError, match=r"ring_degree=2 .*torchrun --nproc-per-node 2"):
         ringlet.Sharding(Config(2), 8)
 
 

@@ -45,7 +45,8 @@ def test_the_portable_kernel_at_global_positions(on_ranks, strategy):
     if torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off; the NCCL tests cover this")
     for option in ("everything", "packed_cross"):
-        case = Case(**each_option(tokens=47, heads=2)[option], backend="triton", order="zigzag")
+        place = {"backend": "triton", "dtype": torch.float16}
+        case = Case(**each_option(tokens=47)[option], **place, order="zigzag")
         case.check(on_ranks(case.run, STRATEGIES[strategy]))
 
 

@@ -19,8 +19,9 @@ class Cpu(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         k, v, bias = _hide_keys(k, v, call)
+        q, scale = _prescale(q, call)
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *_arguments(q, k, v), 0.0, call.causal, attn_mask=bias, scale=call.scale
+            *_arguments(q, k, v), 0.0, call.causal, attn_mask=bias, scale=scale
         )
         if call.key_mask is not None:
             # The kernel gives an empty row an LSE of 0, which a row with keys can have too.
@@ -32,11 +33,17 @@ class Cpu(Backend):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
         k, v, bias = _hide_keys(k, v, call)
+        q, scale = _prescale(q, call)
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_arguments(dout, q, k, v, out), lse, 0.0, call.causal, attn_mask=bias, scale=call.scale
+            *_arguments(dout, q, k, v, out), lse, 0.0, call.causal, attn_mask=bias, scale=scale
         )
         dq, dk, dv = heads_first(*gradients)
-        return dq, dk, dv
+        return dq.mul_(call.scale / scale), dk, dv
+
+
+def _prescale(q: Tensor, call: Call) -> tuple[Tensor, float]:
+    # The kernel's two passes round the scaled scores differently, which in fp32 doubles the error.
+    return (q * call.scale, 1.0) if q.dtype == torch.float32 else (q, call.scale)
 
 
 def _arguments(*tensors: Tensor) -> list[Tensor]:

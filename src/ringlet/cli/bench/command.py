@@ -59,7 +59,7 @@ def bench(
     backends = [canonical(name) for name in backend or ["auto"]]
     flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
     workloads = {
-        name: parse(name)._replace(**{flag: True for flag, given in flags.items() if given})
+        name: parse(name)._replace(**{flag: given for flag, given in flags.items() if given})
         for name in shapes or (PRESETS if on_gpu else [_ON_CPU])
     }
     for name, workload in workloads.items():

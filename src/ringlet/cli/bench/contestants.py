@@ -35,6 +35,7 @@ def installed_peers(device: torch.device) -> list[Contestant]:
         Contestant(name, _torch, heads_first=True, setting=functools.partial(sdpa_kernel, kernel))
         for name, kernel in kernels.items()
     ]
+    adapter: Callable[..., Tensor]
     for name, module, function, adapter in [
         ("FA2", "flash_attn", "flash_attn_func", _flash),
         ("FA3", "flash_attn_interface", "flash_attn_func", _flash),

@@ -70,7 +70,8 @@ class _Entry:
         self.contestant, self.result, self._on_gpu = contestant, result, tensors[0].is_cuda
         self._times: list[float] = []
         self.host_us: list[float] = []
-        self._call = self._timed = _bind(contestant, workload, tensors)
+        self._call = _bind(contestant, workload, tensors)
+        self._timed: Callable[[], object] = self._call
         self._calls = 1
         answer = [x.transpose(1, 2) if contestant.heads_first else x for x in self._call()]
         if exact is not None:
@@ -86,7 +87,7 @@ class _Entry:
             with torch.cuda.graph(graph):
                 for _ in range(_CALLS_IN_GRAPH):
                     self._call()
-            self._timed, self._calls = lambda: graph.replay() or [], _CALLS_IN_GRAPH
+            self._timed, self._calls = graph.replay, _CALLS_IN_GRAPH
 
     @property
     def ms(self) -> float:
