@@ -54,7 +54,7 @@ def portable_kernel(index, dtype, size, call, tiling=None):
 
 
 def portable_kernels():
-    cuts, mask = torch.tensor([0, 256]), torch.empty(1, 1, 256, 256)
+    cuts, mask = torch.tensor([0, 256]), torch.empty(1, 1, 1, 256)
     everything = Call(
         scale=1.0,
         softcap=1.0,

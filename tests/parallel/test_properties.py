@@ -1,65 +1,41 @@
 """Any call, under any strategy, equals the float64 oracle."""
 
+import threading
+from dataclasses import replace
+
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.cases import Case, noise, offsets
+from tests.support.cases import combine
+from tests.support.strategies import DEGREES, cases
 from tests.support.threads import simulate
 
-LENGTHS = st.sampled_from([0, 1, 2, 3, 5, 7, 13, 16, 31, 37, 48, 53])
-DEGREES = st.sampled_from([(r, u) for r in range(1, 17) for u in range(1, 16 // r + 1)])
-
-
-@st.composite
-def cases(draw):
-    def sometimes():
-        return draw(st.integers(0, 3)) == 3
-
-    queries = draw(LENGTHS)
-    keys = draw(LENGTHS) if sometimes() else queries
-    batch, kv_heads = draw(st.integers(1, 2)), draw(st.integers(1, 3))
-    heads = kv_heads * draw(st.integers(1, 3))
-    options = {"causal": draw(st.booleans())}
-    if sometimes():
-        sequences, batch = draw(st.integers(1, 4)), 1
-        for name, tokens in [("cu_seqlens_q", queries), ("cu_seqlens_k", keys)]:
-            if name == "cu_seqlens_q" or keys != queries or sometimes():
-                ends = st.lists(st.integers(0, tokens), min_size=sequences, max_size=sequences)
-                options[name] = offsets(0, *sorted(draw(ends)))
-    if sometimes():
-        options["window"] = draw(st.tuples(*[st.none() | st.integers(-1, 20)] * 2))
-    if sometimes():
-        options["key_mask"] = noise(batch, keys) > draw(st.sampled_from([-1, 0, 1, 9]))
-    if sometimes():
-        mask = noise(*(draw(st.sampled_from([n, 1])) for n in (batch, heads, queries, keys)))
-        additive = mask.masked_fill(mask < -1, -torch.inf)
-        options["mask"] = mask > 0 if draw(st.booleans()) else additive
-    if sometimes():
-        options["softcap"] = 2.0
-    if sometimes():
-        options["sinks"] = noise(heads)
-    if sometimes():
-        options["dropout_p"] = draw(st.sampled_from([0.001, 0.3, 0.9, 1]))
-        options["seed"] = torch.tensor([draw(st.integers(-(2**63), 2**63 - 1))])
-    return Case(
-        queries=queries,
-        keys=keys,
-        batch=batch,
-        heads=heads,
-        kv_heads=kv_heads,
-        size=8,
-        value_size=5 if sometimes() else 8,
-        options=options,
-        dtype=torch.float64,
-        layout=draw(st.sampled_from(["bshd", "bhsd", "sbhd"])),
-        order=draw(st.sampled_from(["contiguous", "zigzag"])),
-        through_lse=sometimes(),
-        deterministic=sometimes(),
-    )
+ROTATIONS = st.sampled_from(["ring", "allgather"])
 
 
 @settings(max_examples=250)
-@given(cases(), DEGREES, st.sampled_from(["ring", "allgather"]))
+@given(cases(), DEGREES, ROTATIONS)
 def test_output_and_gradients_equal_the_oracle(case, degrees, rotate_method):
     case.check(simulate(case.run, *degrees, rotate_method))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+@settings(max_examples=60)
+@given(cases(most_heads=2), st.integers(1, 3), ROTATIONS)
+def test_the_portable_kernel_with_the_smallest_tiles(case, ring, rotate_method):
+    launch = pytest.importorskip("ringlet.kernels.portable.launch")
+    run, one_at_a_time = launch._run, threading.Lock()
+
+    def run_alone(*arguments):  # The interpreter isn't thread-safe.
+        with one_at_a_time:
+            run(*arguments)
+
+    case = replace(case, backend="triton", dtype=torch.float32, deterministic=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_run", run_alone)
+        patch.setattr(launch, "tiling_for", lambda *_: launch.Tiling(16, 16, 4, 1))
+        actual = combine(simulate(case.run, ring, 1, rotate_method))
+    # Relative error means nothing where a gradient is 0, as with one key.
+    torch.testing.assert_close(actual, case.expected(), rtol=1e-5, atol=1e-4)

@@ -5,7 +5,7 @@ import torch
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
-from tests.support.cases import GPU, Case, each_option, noise, probe
+from tests.support.cases import GPU, Case, each_option, noise, offsets, probe
 
 STRATEGIES = {
     "ring2": Config(2),
@@ -48,6 +48,14 @@ def test_the_portable_kernel_at_global_positions(on_ranks, strategy):
         place = {"backend": "triton", "dtype": torch.float16}
         case = Case(**each_option(tokens=47)[option], **place, order="zigzag")
         case.check(on_ranks(case.run, STRATEGIES[strategy]))
+
+
+def test_the_portable_kernel_skips_keys_that_all_lie_in_earlier_sequences(on_ranks):
+    if torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off; the NCCL tests cover this")
+    options = {"cu_seqlens_q": offsets(0, 70, 140)}
+    case = Case(140, heads=1, options=options, backend="triton", dtype=torch.float16)
+    case.check(on_ranks(case.run, Config(2)))
 
 
 @GPU

@@ -35,14 +35,14 @@ def installed_peers(device: torch.device) -> list[Contestant]:
         Contestant(name, _torch, heads_first=True, setting=functools.partial(sdpa_kernel, kernel))
         for name, kernel in kernels.items()
     ]
-    adapter: Callable[..., Tensor]
-    for name, module, function, adapter in [
+    packages: list[tuple[str, str, str, Callable[..., Tensor]]] = [
         ("FA2", "flash_attn", "flash_attn_func", _flash),
         ("FA3", "flash_attn_interface", "flash_attn_func", _flash),
         ("FA3 (fa3-fwd)", "fa3_fwd_interface", "flash_attn_func", _flash),
         ("FA4", "flash_attn.cute", "flash_attn_func", _flash),
         ("Sage", "sageattention", "sageattn", _sage),
-    ]:
+    ]
+    for name, module, function, adapter in packages:
         with contextlib.suppress(ImportError, AttributeError):
             kernel = getattr(importlib.import_module(module), function)
             peers.append(Contestant(name, functools.partial(adapter, kernel), exact=name != "Sage"))

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from typing import Any
 
 import diffusers
@@ -61,6 +62,7 @@ def _device() -> torch.device:
 
 
 def _load(job: Job, device: torch.device) -> Any:
+    warnings.simplefilter("ignore", FutureWarning)  # They are for programmers, not for this user.
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32

@@ -2,17 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .compat import TESTED_ON_GPU as TESTED_ON_GPU
-from .compat import BareDescriptor
+from .compat import BareDescriptor, starter
 from .forward import hopper_attention_forward
 from .handoff import record_floats
 from .tile import ROWS
+
+_LOG2_E = math.log2(math.e)
 
 
 class Tiling(NamedTuple):
@@ -78,67 +82,83 @@ def compile_forward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, hea
     )
 
 
-def _describe(x: torch.Tensor) -> BareDescriptor:
-    batch, tokens, heads, width = x.shape
-    batch_stride, token_stride, head_stride, last_stride = x.stride()
-    # TMA needs rows that are contiguous and start on multiples of 16 bytes.
-    if last_stride != 1 or (batch_stride | token_stride | head_stride) % 8 or x.data_ptr() % 16:
-        return _describe(x.clone(memory_format=torch.contiguous_format))
-    return BareDescriptor(
-        x, (batch, heads, tokens, width), (batch_stride, head_stride, token_stride, 1)
-    )
+class _Launch(NamedTuple):
+    """All of a launch that doesn't depend on addresses. Host time can exceed a small kernel's."""
+
+    start: Callable[..., None]
+    geometries: list[tuple[Any, Any]]  # the shapes and strides of q, k and v, heads first
+    needs_copy: bool
+    lse_shape: tuple[int, int, int]
+    workspace_floats: int
+    sizes: tuple[int, ...]
+
+
+def _fits_tma(strides: tuple[int, ...]) -> bool:
+    """TMA needs rows that are contiguous and start on multiples of 16 bytes."""
+    return strides[3] == 1 and not any(stride % 8 for stride in strides[:3])
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch_sizes(
-    device: int, all_heads: int, queries: int, keys: int, head_size: int, may_share: bool
-) -> tuple[Division, int]:
-    """The division of the work, and the floats of workspace that it needs."""
+def _prepare(
+    device: int,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    q_shape: torch.Size,
+    k_shape: torch.Size,
+    strides: tuple[tuple[int, ...], ...],
+    may_share: bool,
+) -> _Launch:
+    (batch, queries, heads, head_size), (_, keys, kv_heads, _) = q_shape, k_shape
     tiling = TILINGS[head_size]
-    tiles = all_heads * -(-queries // (ROWS.value * tiling.groups))
+    tiles = batch * heads * -(-queries // (ROWS.value * tiling.groups))
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     division = divide(tiles, -(-keys // tiling.keys), multiprocessors, may_share)
     records = division.programs * tiling.groups if division.share else 0
-    return division, records * record_floats.fn(ROWS.value, head_size)
+
+    def heads_first(values: Any) -> tuple[int, ...]:
+        return values[0], values[2], values[1], values[3]
+
+    shapes = map(heads_first, (q_shape, k_shape, k_shape))
+    return _Launch(
+        starter(compile_forward(device, *dtypes, head_size), device, division.programs),
+        list(zip(shapes, map(heads_first, strides[:3]), strict=True)),
+        not all(map(_fits_tma, strides[:3])),
+        (batch, heads, queries),
+        records * record_floats.fn(ROWS.value, head_size),
+        (
+            *(stride // head_size for stride in heads_first(strides[3])[:3]),
+            *(heads, heads // kv_heads, queries, keys),
+            *(*division[1:], tiling.groups, tiling.stages),
+        ),
+    )
 
 
-def forward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    scale: float,
-    may_share: bool,
-) -> torch.Tensor:
+def forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, may_share: bool) -> Tensor:
     """Fill `out` and return the LSE. Tensors are [batch, tokens, heads, size], none empty."""
     device = q.get_device()
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return forward(q, k, v, out, scale, may_share)
-    batch, queries, heads, head_size = q.shape
-    _, keys, kv_heads, _ = k.shape
-    division, floats = _launch_sizes(device, batch * heads, queries, keys, head_size, may_share)
-    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-    workspace = lse.new_empty(floats) if floats else lse
-    batch_stride, query_stride, head_stride, _ = out.stride()
-    tiling = TILINGS[head_size]
-    compile_forward(device, q.dtype, out.dtype, head_size)[division.programs, 1, 1](
-        _describe(q),
-        _describe(k),
-        _describe(v),
+    strides = q.stride(), k.stride(), v.stride(), out.stride()
+    launch = _prepare(device, (q.dtype, out.dtype), q.shape, k.shape, strides, may_share)
+    if launch.needs_copy or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+        q, k, v = (
+            x
+            if _fits_tma(x.stride()) and x.data_ptr() % 16 == 0
+            else x.clone(memory_format=torch.contiguous_format)
+            for x in (q, k, v)
+        )
+        return forward(q, k, v, out, scale, may_share)
+    lse = q.new_empty(*launch.lse_shape, dtype=torch.float32)
+    workspace = lse.new_empty(launch.workspace_floats) if launch.workspace_floats else lse
+    of_q, of_k, of_v = launch.geometries
+    launch.start(
+        BareDescriptor(q, *of_q),
+        BareDescriptor(k, *of_k),
+        BareDescriptor(v, *of_v),
         out.data_ptr(),
         lse.data_ptr(),
         workspace.data_ptr(),
-        scale * math.log2(math.e),
-        batch_stride // head_size,
-        head_stride // head_size,
-        query_stride // head_size,
-        heads,
-        heads // kv_heads,
-        queries,
-        keys,
-        *division[1:],
-        tiling.groups,
-        tiling.stages,
+        scale * _LOG2_E,
+        *launch.sizes,
     )
     return lse

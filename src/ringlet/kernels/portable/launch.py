@@ -22,10 +22,11 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the bytes in a row of q or v: the tilings of the output, query and key passes.
+# By the bytes in a row of q or v: the tilings of the output, query and key passes. The first two
+# lines are the fastest measured on an H100; the others are chosen to fit in registers.
 _TILINGS = {
-    128: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
-    256: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    128: (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    256: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 3)),
     512: (Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2)),
     1024: (Tiling(32, 32, 4, 2), Tiling(32, 16, 4, 1), Tiling(16, 32, 4, 1)),
     2048: (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
@@ -114,6 +115,7 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
         bool_mask=call.mask is not None and call.mask.dtype == torch.bool,
         added_mask=call.mask is not None and call.mask.dtype != torch.bool,
         mask_grad=call.mask_grad is not None,
+        mask_grad_shared=call.mask_grad is not None and call.mask_grad.shape[2] == 1,
         packed=call.packing is not None,
         softcap=call.softcap is not None,
         dropout=call.dropout is not None,

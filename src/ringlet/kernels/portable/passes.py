@@ -108,8 +108,7 @@ def query_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> Non
                 d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
             d_scores = _weights(extras, scores, lse[:, None], V) * (d_weights - delta[:, None])
             if V.mask_grad:
-                to, inside = tiles.mask_addresses(extras.mask_grad, batch, head, walk, left, wanted)
-                tl.atomic_add(to, d_scores, inside, sem="relaxed")
+                tiles.add_mask_gradient(extras, walk, place, d_scores, V)
             dq = tiles.product(d_scores * slope, k, dq)
     tiles.store(t.dq, batch, head, top, real, dq * extras.scale, V.head_size)
 

@@ -36,6 +36,7 @@ class Variant:
     bool_mask: bool
     added_mask: bool
     mask_grad: bool
+    mask_grad_shared: bool  # by all rows
     packed: bool
     softcap: bool
     dropout: bool
@@ -153,6 +154,7 @@ def plan_walk(
     first_interior = tl.cdiv(tl.max(tl.where(real, first, 0)) + skew, V.columns)
     first_interior = tl.minimum(tl.maximum(first_interior, first_tile), stop_tile)
     stop_interior = (tl.min(tl.where(real, stop, _FAR)) + skew) // V.columns
+    stop_interior = tl.minimum(stop_interior, stop_tile)
     stop_interior = tl.where(gaps, first_interior, tl.maximum(stop_interior, first_interior))
     return Walk(
         top,
@@ -253,7 +255,7 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def mask_addresses(
+def _mask_addresses(
     mask: Strided, batch: tl.tensor, head: tl.tensor, walk: Walk, left: tl.tensor, wanted: tl.tensor
 ) -> tuple:
     rows = walk.rows.to(tl.int64)[:, None]
@@ -261,6 +263,18 @@ def mask_addresses(
     addresses = mask.data + batch * mask.strides[0] + head * mask.strides[1]
     addresses += rows * mask.strides[2] + columns * mask.strides[3]
     return addresses, (walk.first < walk.stop)[:, None] & wanted[None, :]
+
+
+@triton.jit
+def add_mask_gradient(
+    extras: Extras, walk: Walk, place: tl.tuple, d_scores: tl.tensor, V: tl.constexpr
+) -> None:
+    batch, head, left, wanted = place
+    addresses, inside = _mask_addresses(extras.mask_grad, batch, head, walk, left, wanted)
+    if V.mask_grad_shared:  # One addition for each row would be slow, and its rounding would grow.
+        d_scores = tl.sum(tl.where(inside, d_scores, 0.0), 0)[None, :]
+        inside = (walk.rows == walk.top)[:, None] & wanted[None, :]
+    tl.atomic_add(addresses, d_scores, inside, sem="relaxed")
 
 
 @triton.jit
@@ -298,7 +312,7 @@ def scores_of(
     elif V.added_mask:
         scores *= extras.scale
     if V.added_mask or V.bool_mask:
-        addresses, inside = mask_addresses(extras.mask, batch, head, walk, left, wanted)
+        addresses, inside = _mask_addresses(extras.mask, batch, head, walk, left, wanted)
         entries = tl.load(addresses, inside, 0)
         if V.added_mask:
             scores += entries.to(tl.float32)
