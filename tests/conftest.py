@@ -25,6 +25,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # Ranks and other workers share the GPU.
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(size, device)` is a pool of real processes, started once and shared by all tests."""

@@ -117,13 +117,26 @@ def test_a_replay_sees_new_input(backend):
 
 
 @GPU
-def test_packed_lengths_may_change_between_replays():
-    x = noise(3, 300, 2, 64).cuda().bfloat16()
-    cuts = torch.tensor([0, 100, 300], device="cuda")
-    graph, out = captured(lambda: ringlet.attention(*x, layout="thd", cu_seqlens_q=cuts))
-    cuts.copy_(torch.tensor([0, 250, 280]))
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "key_mask"])
+def test_packed_lengths_and_the_key_mask_may_change_between_replays(name, backend):
+    packed, x = name == "cu_seqlens_q", noise(3, 1, 600, 2, 64).cuda().bfloat16()
+    cuts, masks = (
+        torch.tensor([[0, 100, 600], [0, 450, 580]]),
+        torch.arange(600) // 300 == torch.eye(2)[:, :1, None],
+    )
+    changing, later = (cuts if packed else masks).cuda()
+    options = {name: changing, "layout": "thd" if packed else "bshd", "backend": backend}
+
+    def step():
+        qkv = (x[:, 0] if packed else x).clone().requires_grad_()
+        out = ringlet.attention(*qkv, **options, deterministic=True)
+        return out, torch.autograd.grad(out, qkv, out.detach())[0]
+
+    graph, results = captured(step)
+    changing.copy_(later)
     graph.replay()
-    assert out.equal(ringlet.attention(*x, layout="thd", cu_seqlens_q=cuts))
+    torch.testing.assert_close(results, step(), rtol=0, atol=0)
 
 
 @GPU

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_checked = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,17 @@ def _bounds(
 
 def check_offsets(name: str, offsets: Tensor, tokens: int, may_read: bool) -> None:
     """Raise if `offsets` is malformed. Without `may_read`, the device checks it in its own time."""
+    # A model's layers share their offsets, and the check is eight launches. A graph must hold it.
+    tracked = offsets.is_cuda and not (
+        offsets.is_inference() or torch.cuda.is_current_stream_capturing()
+    )
+    if tracked and not may_read and _checked.get(offsets) == (offsets._version, tokens):
+        return
     valid = (offsets[0] == 0) & (offsets[-1] <= tokens) & (offsets.diff() >= 0).all()
     rule = f"{name} must start at 0, never decrease, and end at or before the {tokens} tokens"
     if not may_read:
         torch._assert_async(valid, rule)
     elif not valid:
         raise ValueError(f"{rule}; got {offsets}. Pass running totals, such as [0, 3, 10].")
+    if tracked:
+        _checked[offsets] = offsets._version, tokens

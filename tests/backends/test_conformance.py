@@ -8,16 +8,15 @@ import torch
 import ringlet
 from ringlet.backends.registry import BACKENDS
 from tests.support import oracle
-from tests.support.cases import ALL_BACKENDS, TRAINABLE, Case, each_option, noise, probe
+from tests.support.cases import ALL_BACKENDS, Case, each_option, noise, probe
 from tests.support.threads import simulate
 
 OPTIONS = each_option()
-_PLAIN = {"full", "scale", "gqa", "lse"}
-_CAUSAL = _PLAIN | {"causal", "sinks", "more_keys", "more_queries"}
+_CAUSAL = {"full", "scale", "gqa", "lse", "causal", "sinks", "more_keys", "more_queries"}
 HONOURED = {
     "reference": set(OPTIONS),
     "triton": set(OPTIONS),
-    "hopper": _PLAIN,
+    "hopper": set(OPTIONS) - {"bool_mask", "added_mask", "everything"},
     "cpu": _CAUSAL | {"key_mask"},
     "cudnn": _CAUSAL,
     "torch_flash": _CAUSAL | {"window"},
@@ -63,7 +62,7 @@ def test_an_additive_mask_keeps_its_meaning(place):
 
 
 @pytest.mark.parametrize(("keys", "seen"), [(5, [4, 5]), (5, [5]), (2, [0, 0, 0, 1, 2])])
-@pytest.mark.parametrize("place", TRAINABLE)
+@pytest.mark.parametrize("place", ALL_BACKENDS)
 def test_causal_is_aligned_bottom_right(place, keys, seen):
     weights = probe(len(seen), keys, causal=True, **place)
     assert (weights[0] > 0).tolist() == [[key < n for key in range(keys)] for n in seen]
@@ -77,9 +76,8 @@ def test_any_strides(place):
     k = torch.nn.functional.pad(given["k"], (3, 2))[..., 3:-2]
     v = given["v"].permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3)
     actual = {"out": ringlet.attention(q, k, v, backend=case.backend)}
-    if case.backward:
-        actual["out"].backward(dout.mT.contiguous().mT)
-        actual |= {f"d{name}": given[name].grad for name in "qkv"}
+    actual["out"].backward(dout.mT.contiguous().mT)
+    actual |= {f"d{name}": given[name].grad for name in "qkv"}
     exact, plain = case.expected(), case.expected(case.dtype)
     for name, x in actual.items():
         oracle.assert_accurate(x, exact[name], plain[name], name)

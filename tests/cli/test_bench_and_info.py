@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ringlet.cli import app
-from ringlet.cli.bench.workloads import PRESETS, Workload
+from ringlet.cli.bench.workloads import PRESETS, Workload, parse
 
 
 def ringlet(*arguments):
@@ -31,6 +31,25 @@ def test_bench_reports_speed_and_error_beside_peers(tmp_path, flags):
         assert row["name"] in table and 0 < row["error"] < 0.05
 
 
+@pytest.mark.parametrize("shape", ["2x4:2x5:33x16", "packed"])
+def test_bench_is_exact_on_groups_short_queries_and_packing(tmp_path, monkeypatch, shape):
+    monkeypatch.setitem(PRESETS, "packed", Workload((1, 2, 40, 16), sequences=3))
+    file, flags = tmp_path / "results.json", ["--causal", "--backward", "--rounds", "1"]
+    ringlet(
+        "bench", shape, "--backend", "reference", "--peer", "torch", *flags, "--json", str(file)
+    )
+    ours, peer = json.loads(file.read_text())["workloads"][0]["results"]
+    assert 0 < ours["error"] < 0.01 and peer["name"] == "torch"
+
+
+def test_the_sweep_has_both_passes_of_each_shape():
+    sweep = parse("sweep").values()
+    forward = {w for w in sweep if not w.backward}
+    assert (
+        len(forward) >= 30 and {w._replace(backward=True) for w in forward} == set(sweep) - forward
+    )
+
+
 def test_bench_lists_a_refusal():
     table = ringlet("bench", "1x1x8x8", "--backend", "hopper", "--rounds", "1")
     assert "ringlet hopper skipped: backend='hopper' can't run this call" in table
@@ -39,6 +58,8 @@ def test_bench_lists_a_refusal():
 def test_bench_refuses_a_malformed_shape():
     with pytest.raises(ValueError, match=r"'1x2x3' is unknown.*flux-1024"):
         ringlet("bench", "1x2x3")
+    with pytest.raises(ValueError, match=r"--peer 'FA9' isn't installed. Choose from torch"):
+        ringlet("bench", "1x1x8x8", "--peer", "FA9")
 
 
 def test_only_visible_pairs_are_counted():

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from ringlet.kernels.call import Call
 from ringlet.kernels.dropout import Dropout
+from ringlet.kernels.sizes import sizes_of
 from ringlet.packing import Packing
 
 
@@ -33,12 +34,44 @@ class AbsentGpu:
         return 0
 
 
+def everything(**more):
+    cuts = torch.tensor([0, 256])
+    return Call(
+        scale=1.0,
+        softcap=1.0,
+        key_mask=torch.empty(1, 256, dtype=torch.bool),
+        packing=Packing(cuts, cuts, None, 0),
+        dropout=Dropout(torch.tensor([0]), 3),
+        **more,
+    )
+
+
 def hopper_kernels():
-    from ringlet.kernels.hopper.launch import compile_forward
+    from ringlet.kernels.hopper.host import binaries
+    from ringlet.kernels.hopper.host.backward import variant_for
+    from ringlet.kernels.hopper.host.forward import tiling_for
+    from ringlet.kernels.hopper.walk import Variant
 
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
-    for variant in [(bf16, bf16, 128), (bf16, fp32, 64), (fp16, fp16, 64), (fp16, fp32, 128)]:
-        yield variant, compile_forward(0, *variant)
+    sizes = sizes_of(*[(1, 8192, 1, 64)] * 2, Call(scale=1.0), by_keys=False)
+    options = dict.fromkeys(["packed", "key_mask", "softcap", "dropout"], True)
+    for dtypes, width, fields in [
+        ((bf16, bf16), 128, {"plain": True}),
+        ((fp16, fp16), 64, {}),
+        ((bf16, fp32), 256, options | {"merges_lse": True, "merges_out": True}),
+    ]:
+        variant = Variant(width, *tiling_for(width, sizes, "dropout" in fields), **fields)
+        yield variant, binaries.forward(0, *dtypes, variant)
+    for width, call, by_keys in [
+        (128, Call(scale=1.0), True),
+        (64, everything(), True),
+        (128, everything(), False),
+    ]:
+        variant = variant_for(width, call, by_keys)
+        yield variant, binaries.backward(0, bf16, bf16, variant)
+    yield "before_backward", binaries.before_backward(0, bf16, 128, True)
+    yield "finish_dq", binaries.finish_dq(0, bf16, 128)
+    yield "merge_splits", binaries.merge_splits(0, bf16, 128, 16)
 
 
 def portable_kernel(index, dtype, size, call, tiling=None):
@@ -54,23 +87,14 @@ def portable_kernel(index, dtype, size, call, tiling=None):
 
 
 def portable_kernels():
-    cuts, mask = torch.tensor([0, 256]), torch.empty(1, 1, 1, 256)
-    everything = Call(
-        scale=1.0,
-        softcap=1.0,
-        key_mask=torch.empty(1, 256, dtype=torch.bool),
-        mask=mask,
-        mask_grad=mask,
-        packing=Packing(cuts, cuts, None, 0),
-        dropout=Dropout(torch.tensor([0]), 3),
-    )
-    for dtype, size, call in [
-        (torch.bfloat16, 128, Call(scale=1.0)),
-        (torch.float16, 40, everything),
-        (torch.float32, 32, Call(scale=1.0, mask=mask > 0)),
-        (torch.bfloat16, 512, Call(scale=1.0)),
+    mask = torch.empty(1, 1, 1, 256)
+    for dtype, size, call, passes in [
+        (torch.bfloat16, 128, Call(scale=1.0), [0]),
+        (torch.float16, 40, everything(mask=mask, mask_grad=mask), [0, 1, 2]),
+        (torch.float32, 32, Call(scale=1.0, mask=mask > 0), [1]),
+        (torch.bfloat16, 512, Call(scale=1.0), [2]),
     ]:
-        for index in range(3):
+        for index in passes:
             yield (dtype, size, index), portable_kernel(index, dtype, size, call)
 
 

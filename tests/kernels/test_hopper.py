@@ -1,4 +1,4 @@
-import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,28 +6,35 @@ import torch
 import ringlet
 from benchmarks.hard_inputs import KINDS, hard_input
 from benchmarks.peak_memory import peak_mib
-from ringlet.backends import hopper
+from ringlet.backends import hopper, self_check
 from ringlet.parallel.setup import prepare
 from tests.support import bert, oracle
 from tests.support.cases import GPU, Case, noise
+from tests.support.threads import simulate
 
 pytestmark = GPU
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 SIZES = pytest.mark.parametrize("size", [64, 128])
 
 
-def check(q, k, v):
-    out, lse = ringlet.attention(q, k, v, backend="hopper", return_lse=True)
-    exact, exact_lse = oracle.attention(q.double(), k.double(), v.double())
-    oracle.assert_accurate(out, exact, oracle.attention(q, k, v)[0])
+def attend(q, k, v, ring, **options):
+    def on_rank(team):
+        sharding = ringlet.Sharding(team, q.shape[1])
+        shards = [sharding.split(x, 1) for x in (q, k, v)]
+        out, lse = ringlet.attention(*shards, sharding=sharding, **options)
+        return sharding.gather(out, 1), sharding.gather(lse, 2)
+
+    return simulate(on_rank, ring=ring)[0] if ring else ringlet.attention(q, k, v, **options)
+
+
+def check(q, k, v, ring=None, **options):
+    out, lse = attend(q, k, v, ring, backend="hopper", return_lse=True, **options)
+    exact, exact_lse = oracle.attention(q.double(), k.double(), v.double(), **options)
+    oracle.assert_accurate(out, exact, oracle.attention(q, k, v, **options)[0])
     # Plain PyTorch is so poor on large logits that the rule alone would forgive a wrong row.
     rows = (out - exact).norm(dim=3) / exact.norm(dim=3)
     assert rows.max() < 2 * torch.finfo(q.dtype).eps
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-4)
-
-
-def poison_free_memory():
-    torch.full((2**26,), math.nan, device="cuda")
 
 
 @HALVES
@@ -38,14 +45,33 @@ def test_auto_picks_it(dtype, size):
 
 
 @pytest.mark.parametrize(
+    ("shape", "backward", "backend"),
+    [
+        ((1, 600, 64), False, "hopper"),
+        ((1, 600, 64), True, "cudnn"),
+        ((1100, 77, 64), False, "cudnn"),
+        ((1100, 77, 128), False, "hopper"),
+    ],
+)
+def test_auto_follows_the_measurements(shape, backward, backend):
+    case = Case(*shape[:2], size=shape[2], backward=backward, device="cuda", dtype=torch.bfloat16)
+    assert ringlet.explain(**case.tensors(case.dtype)[0]).backend == backend
+    case.check()
+
+
+@pytest.mark.parametrize(
     ("queries", "keys"), [(1, 1), (1, 700), (63, 129), (193, 1), (257, 128), (1031, 2053)]
 )
 @HALVES
 @SIZES
-def test_any_lengths(dtype, size, queries, keys):
-    poison_free_memory()
+def test_any_lengths(dtype, size, queries, keys, poisoned):
     shape = {"batch": 3, "heads": 6, "kv_heads": 2, "size": size}
-    Case(queries, keys, **shape, dtype=dtype, device="cuda", backend="hopper").check()
+    case = Case(queries, keys, **shape, dtype=dtype, device="cuda", backend="hopper")
+    replace(case, backward=keys > 1).check()
+    if keys == 1:  # dq and dk are 0, and have no relative error.
+        exact = {name: x.cpu() for name, x in case.expected().items()}
+        close = {"rtol": torch.finfo(dtype).eps, "atol": 1e-4, "check_dtype": False}
+        torch.testing.assert_close(case.run(), exact, **close)
 
 
 @pytest.mark.parametrize("heads", [1, 9])  # fewer tiles than multiprocessors, and more
@@ -57,10 +83,21 @@ def test_input_built_to_defeat_the_fixed_shift(size, kind, heads):
         check(*(x.to(dtype) for x in tensors))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_input_under_masks_and_in_a_ring(kind):
+    tensors = [x.bfloat16() for x in hard_input(kind, 9, 3001, 128)]
+    check(*tensors, window=(700, 900))
+    check(*tensors, key_mask=(noise(1, 3001) > -1).cuda())
+    check(tensors[0][:, -5:], *tensors[1:])
+    check(*tensors, ring=2)
+    check(*tensors, ring=2, causal=True)
+
+
 @HALVES
 def test_activations_of_pretrained_bert(cache, dtype):
     for layer in bert.activations(cache.mkdir("bert")).to("cuda", dtype).split(1, dim=1):
         check(*layer)
+        check(*layer, causal=True)
 
 
 def test_offsets_past_2_to_the_31():
@@ -78,13 +115,16 @@ def test_views_of_a_fused_projection_are_not_copied():
 
 
 def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
-    launch, x = hopper._launcher(), noise(1, 9, 2, 64).to("cuda", torch.bfloat16)
-    monkeypatch.setattr(launch, "TESTED_ON_GPU", False)
+    host, x = hopper._host(), noise(1, 9, 2, 64).to("cuda", torch.bfloat16)
+    monkeypatch.setattr(host, "TESTED_ON_GPU", False)
     assert ringlet.explain(x, x, x).backend == "hopper"
+    y, cuts = x[0].clone().requires_grad_(), torch.tensor([0, 9], device="cuda")
+    options = {"layout": "thd", "cu_seqlens_q": cuts, "causal": True, "dropout_p": 0.1}
+    assert ringlet.explain(y, y, y, **options).backend == "hopper"
 
-    working = launch.forward
-    monkeypatch.setattr(launch, "forward", lambda q, k, v, *rest: working(q, k, v.flip(1), *rest))
-    hopper.self_check.cache_clear()
+    working = host.forward
+    monkeypatch.setattr(host, "forward", lambda q, k, v, *rest: working(q, k, v.flip(1), *rest))
+    self_check._check.cache_clear()
     prepare.cache_clear()
     try:
         explanation = ringlet.explain(x, x, x)
@@ -92,5 +132,5 @@ def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
         assert "fails its check" in explanation.passed_over["hopper"]
         Case(device="cuda", dtype=torch.bfloat16, backward=False).check()
     finally:
-        hopper.self_check.cache_clear()
+        self_check._check.cache_clear()
         prepare.cache_clear()

@@ -34,6 +34,12 @@ def test_walks_with_interior_edge_and_skipped_tiles(mask):
     check(queries=401, heads=2, kv_heads=1, options=LONG[mask])
 
 
+def test_a_masks_gradient_from_one_query_whose_tile_starts_before_it():
+    # The causal mask leaves one query for the kernel, at position 5. Dropout aligns its tile to 0.
+    options = {"causal": True, "mask": noise(8, 1, 1), "dropout_p": 0.1, "seed": torch.tensor([1])}
+    check(queries=6, keys=1, heads=8, options=options | {"sinks": noise(8)})
+
+
 @GPU
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_option_at_once_over_many_tiles(dtype):

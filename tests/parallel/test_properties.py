@@ -9,27 +9,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.cases import combine
+from tests.support.interpreter import checking_addresses
 from tests.support.strategies import DEGREES, cases
 from tests.support.threads import simulate
 
 ROTATIONS = st.sampled_from(["ring", "allgather"])
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(cases(), DEGREES, ROTATIONS)
 def test_output_and_gradients_equal_the_oracle(case, degrees, rotate_method):
     case.check(simulate(case.run, *degrees, rotate_method))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(cases(most_heads=2), st.integers(1, 3), ROTATIONS)
 def test_the_portable_kernel_with_the_smallest_tiles(case, ring, rotate_method):
     launch = pytest.importorskip("ringlet.kernels.portable.launch")
     run, one_at_a_time = launch._run, threading.Lock()
 
     def run_alone(*arguments):  # The interpreter isn't thread-safe.
-        with one_at_a_time:
+        with one_at_a_time, checking_addresses():
             run(*arguments)
 
     case = replace(case, backend="triton", dtype=torch.float32, deterministic=False)

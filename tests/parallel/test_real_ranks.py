@@ -67,7 +67,8 @@ def test_over_nccl(on_ranks, strategy):
         ("cudnn", "causal", "zigzag"),
         ("torch_flash", "window", "contiguous"),
         ("torch_efficient", "more_keys", "zigzag"),
-        ("triton", "packed", "zigzag"),
+        ("hopper", "packed", "zigzag"),
+        ("hopper", "dropout", "zigzag"),
         ("triton", "everything", "contiguous"),
     ]:
         case = Case(**options[option], **place, backend=backend, order=order)
@@ -179,7 +180,7 @@ def test_one_seed_gives_one_devices_dropout(on_ranks, config):
     ],
 )
 def test_deterministic_ulysses_equals_one_device_bit_for_bit(on_ranks, backend, device):
-    options = {} if backend == "hopper" else {"causal": True}
+    options = {"causal": True, "dropout_p": 0.1, "seed": torch.tensor([3])}
     place = {"backend": backend, "device": device, "dtype": torch.bfloat16}
     case = Case(
         333, heads=4, kv_heads=2, options=options, deterministic=True, order="zigzag", **place

@@ -52,8 +52,8 @@ def test_a_block_that_no_later_rank_needs_is_not_sent(options, blocks_sent):
 @pytest.mark.parametrize("place", ALL_BACKENDS)
 def test_bf16_error_does_not_grow_with_the_ring(place, causal):
     backend = place["backend"]
-    if (backend == "triton" and place["device"] == "cpu") or (backend == "hopper" and causal):
-        pytest.skip("the interpreter has no bf16, and hopper has no masks")
+    if backend == "triton" and place["device"] == "cpu":
+        pytest.skip("the interpreter has no bf16")
     place = place | {"dtype": torch.bfloat16}
     case = Case(1024, options={"causal": causal}, order="zigzag", **place)
     exact, alone, ring = case.expected(), case.run(), combine(simulate(case.run, ring=8))

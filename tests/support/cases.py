@@ -23,8 +23,7 @@ def on(backend, dtype=None):
 
 
 OURS = [on("reference"), on("triton")]
-TRAINABLE = [*OURS, on("cpu"), on("cudnn"), on("torch_flash"), on("torch_efficient")]
-ALL_BACKENDS = [*TRAINABLE, on("hopper")]
+ALL_BACKENDS = [*OURS, *map(on, ["hopper", "cpu", "cudnn", "torch_flash", "torch_efficient"])]
 
 
 def noise(*shape, seed=0):
@@ -58,7 +57,6 @@ class Case:
         self.keys = self.queries if self.keys is None else self.keys
         self.kv_heads = self.kv_heads or self.heads
         self.value_size = self.value_size or self.size
-        self.backward = self.backward and self.backend != "hopper"
 
     def tensors(self, dtype):
         """The arguments, and the gradients of the output and the LSE."""

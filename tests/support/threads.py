@@ -22,7 +22,10 @@ class QueueLink:
         self._queues[self.rank][peer].put(x.detach().clone())
 
     def _receive(self, peer):
-        return self._queues[peer][self.rank].get(timeout=120)
+        arrived = self._queues[peer][self.rank].get(timeout=120)
+        if isinstance(arrived, Exception):
+            raise arrived
+        return arrived
 
     def all_to_all(self, flat, sent, received):
         for peer, part in enumerate(flat.split(sent)):
@@ -70,12 +73,19 @@ def simulate(function, ring=1, ulysses=1, rotate_method="ring"):
         for u in range(ulysses)
     ]
 
+    lines = [line for grid in rings + groups for row in grid for line in row]
+
     def run(team):
         # Autograd's one thread for each GPU would run the ranks in turn, and so deadlock.
-        with torch.autograd.set_multithreading_enabled(False):
-            return function(team)
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return function(team)
+        except Exception as error:  # Its peers would wait for it.
+            for line in lines:
+                line.put(error)
+            raise
 
     with ThreadPoolExecutor(len(teams)) as threads:
         results = list(threads.map(run, teams))
-    assert all(line.empty() for grid in rings + groups for row in grid for line in row)
+    assert all(line.empty() for line in lines)
     return results

@@ -68,6 +68,22 @@ class Backend(ABC):
         raise NotImplementedError(f"Backend {self.name!r} declares 'backward' but has none.")
 
 
+class MergingBackend(Backend):
+    """One of our own, whose kernel merges its result with others before it stores it."""
+
+    @abstractmethod
+    def forward_with_sinks(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`forward`, with one more logit for each head, in fp32."""
+
+    @abstractmethod
+    def forward_onto(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tensor
+    ) -> None:
+        """Merge this block into an fp32 output and LSE over other keys."""
+
+
 def why_no_nvidia_gpu() -> str | None:
     if torch.version.cuda is None:
         return "it needs an NVIDIA GPU and a CUDA build of torch (see pytorch.org/get-started)"

@@ -18,8 +18,8 @@ from .contract import (
     why_not_head_size,
 )
 
-# cuDNN has no kernel for one key, nor for one query in backward, and a shard can be that short.
-# Such a token is passed twice. Two equal keys each get half the weight, and add log 2 to the LSE.
+# cuDNN has no kernel for one key, and a shard can be that short. Such a key is passed twice.
+# Two equal keys each get half the weight, and add log 2 to the LSE.
 
 
 class Cudnn(Backend):
@@ -34,8 +34,9 @@ class Cudnn(Backend):
     def why_not(self, problem: Problem) -> str | None:
         return (
             why_not_ampere(problem, (torch.float16, torch.bfloat16))
-            or why_not_head_size(problem, 128)
+            or why_not_head_size(problem, 256)
             or why_not_deterministic(problem)
+            or _why_not_large_head(problem)
         )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
@@ -53,10 +54,6 @@ class Cudnn(Backend):
         if k.shape[1] == 1:
             dq, dk, dv = self.backward(dout, q, _twice(k), _twice(v), out, lse + math.log(2), call)
             return dq, dk.sum(1, keepdim=True), dv.sum(1, keepdim=True)
-        if q.shape[1] == 1:
-            dout = torch.cat([dout, torch.zeros_like(dout)], 1)
-            dq, dk, dv = self.backward(dout, _twice(q), k, v, _twice(out), _twice(lse, 2), call)
-            return dq[:, :1], dk, dv
         # PyTorch caches cuDNN's plan by the strides of q, k and v alone, and then reads dout, out
         # and the LSE with the first call's strides. So they all get one fixed layout.
         tensors = heads_first(*(aligned(x.contiguous()) for x in (dout, q, k, v, out)))
@@ -70,5 +67,18 @@ class Cudnn(Backend):
         return dq, dk, dv
 
 
-def _twice(x: Tensor, dim: int = 1) -> Tensor:
-    return torch.cat([x, x], dim)
+def _why_not_large_head(problem: Problem) -> str | None:
+    """Beyond 128 it depends on the GPU and on cuDNN's version, which torch knows about."""
+    if problem.head_size <= 128:
+        return None
+    x = torch.empty(1, 1, 128, problem.head_size, dtype=problem.dtype, device=problem.device)
+    x.requires_grad_("backward" in problem.features)
+    with torch.enable_grad():
+        call = torch.backends.cuda.SDPAParams(x, x, x, None, 0.0, False, False)
+        if torch.backends.cuda.can_use_cudnn_attention(call):
+            return None
+    return f"it takes head sizes up to 128 with this GPU and cuDNN, not {problem.head_size}"
+
+
+def _twice(x: Tensor) -> Tensor:
+    return torch.cat([x, x], 1)

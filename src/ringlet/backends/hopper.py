@@ -1,4 +1,4 @@
-"""Our Gluon kernel for the H100 and H200."""
+"""Our Gluon kernels for the H100 and H200."""
 
 import functools
 import importlib
@@ -7,16 +7,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .. import memory
 from ..kernels.call import Call
+from ..masks import Block
 from ..problem import Problem
-from .contract import Backend, why_no_nvidia_gpu, why_not_ampere, why_not_value_size
-from .reference import Reference
+from .contract import FEATURES, Gradients, MergingBackend, why_no_nvidia_gpu, why_not_ampere
+from .self_check import why_untrusted
 
 
-class Hopper(Backend):
+class Hopper(MergingBackend):
     name = "hopper"
-    features = frozenset({"deterministic"})
+    features = frozenset(FEATURES) - {"mask", "mask_grad"}
 
     def why_unavailable(self) -> str | None:
         if reason := why_no_nvidia_gpu():
@@ -24,7 +24,7 @@ class Hopper(Backend):
         if (9, 0) not in map(torch.cuda.get_device_capability, range(torch.cuda.device_count())):
             return "it needs a Hopper GPU, such as the H100 or H200"
         try:
-            _launcher()
+            _host()
         except Exception as error:  # Gluon is experimental, and a new Triton can fail in any way.
             return f"it doesn't load ({error}); run `pip install 'triton>=3.6,<3.10'`"
         return None
@@ -34,52 +34,38 @@ class Hopper(Backend):
             return reason
         if torch.cuda.get_device_capability(problem.device) != (9, 0):
             return f"it needs a Hopper GPU, and {problem.device} isn't one"
-        if problem.head_size not in (64, 128):
-            return f"it takes head sizes 64 and 128, not {problem.head_size}"
-        if (reason := why_not_value_size(problem)) or _launcher().TESTED_ON_GPU:
-            return reason
-        try:
-            return self_check(problem.device, problem.dtype, problem.head_size)
-        except _CapturingError:
-            return "it must be checked on this Triton first; make one call before the capture"
+        # Beyond 128, a warpgroup's registers can't hold both dK and dV.
+        largest, when = (128, " with gradients") if "backward" in problem.features else (256, "")
+        for size in (problem.head_size, problem.value_size):
+            if size % 8 or size > largest:
+                return (
+                    f"it takes head sizes that are multiples of 8 up to {largest}{when}, not {size}"
+                )
+        return None if _host().TESTED_ON_GPU else why_untrusted(self, problem)
+
+    def accepts(self, block: Block) -> bool:
+        return True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        dtype = torch.float32 if call.partial else q.dtype
-        out = memory.empty(q, q.shape, call.memory_order, dtype)
-        # Where a tile is cut for sharing depends on the head count, which Ulysses changes.
-        return out, _launcher().forward(q, k, v, out, call.scale, not call.deterministic)
+        return _host().forward(q, k, v, call)
+
+    def forward_with_sinks(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        lse = sinks[:, None].expand(len(q), -1, q.shape[1])
+        return _host().forward(q, k, v, call, _host().Earlier(None, lse))
+
+    def forward_onto(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tensor
+    ) -> None:
+        _host().forward(q, k, v, call, _host().Earlier(out, lse))
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
+    ) -> Gradients:
+        return _host().backward(dout, q, k, v, out, lse, call)
 
 
 @functools.cache
-def _launcher() -> ModuleType:
-    return importlib.import_module("..kernels.hopper.launch", __package__)
-
-
-class _CapturingError(Exception):
-    """The check can't read its result during a graph capture. Raising keeps this uncached."""
-
-
-@functools.cache
-def self_check(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """Run every path of the kernel against `reference`, and say what went wrong."""
-    if torch.cuda.is_current_stream_capturing():
-        raise _CapturingError
-    generator = torch.Generator(device).manual_seed(0)
-    # Ragged lengths, GQA, and more tiles than multiprocessors, so that the last ones are shared.
-    q, k, v = (
-        torch.randn(1, tokens, heads, head_size, generator=generator, device=device, dtype=dtype)
-        for tokens, heads in [(1700, 16), (1100, 2), (1100, 2)]
-    )
-    k[:, -1, 0] *= 300  # This key overflows the fixed shift in half of the heads.
-    exact = Call(scale=head_size**-0.5, partial=True)
-    expected, expected_lse = Reference().forward(q, k, v, exact)
-    way_out = "on this version of Triton; run `pip install triton==3.6.0`"
-    for call in (Call(scale=exact.scale), exact):
-        try:
-            out, lse = Hopper().forward(q, k, v, call)
-        except Exception as error:
-            return f"it fails to compile or launch ({type(error).__name__}) {way_out}"
-        worst = ((out - expected).norm(dim=3) / expected.norm(dim=3)).max().item()
-        if not (worst < 2 * torch.finfo(dtype).eps and lse.allclose(expected_lse, 1e-4, 1e-3)):
-            return f"it fails its check against the reference (error {worst:.2g}) {way_out}"
-    return None
+def _host() -> ModuleType:
+    return importlib.import_module("..kernels.hopper.host", __package__)

@@ -76,13 +76,32 @@ def _refusal(backend: Backend, problem: Problem) -> str | None:
     return backend.why_unavailable() or backend.why_not(problem)
 
 
+def _cudnn_beats_hopper(problem: Problem) -> bool:
+    """The classes of call in which `ringlet bench sweep` finds that.
+
+    Decoding stays on `hopper`, because cuDNN would build a plan for each new length.
+    """
+    if problem.features & {"causal", "window"}:
+        return False
+    if problem.queries < 64:
+        alone = problem.heads == problem.kv_heads
+        return "backward" in problem.features and alone and problem.keys >= 256
+    if problem.head_size > 128:  # `hopper` computes all of these as 256.
+        return problem.head_size < 192 or problem.keys <= 512
+    return problem.head_size <= 64 and problem.keys <= 128 and problem.queries >= 1024
+
+
 def _by_speed(problem: Problem) -> list[Backend]:
+    first: tuple[str, ...] = ()
     if problem.device.type != "cuda":
         first = ("cpu", "reference")
-    elif torch.cuda.get_device_capability(problem.device) >= (9, 0) and problem.dtype.itemsize == 2:
-        return _BUILT_IN
-    else:  # FlashAttention 2 was written for Ampere, and the efficient kernel is made for fp32.
+    elif torch.cuda.get_device_capability(problem.device) < (9, 0) or problem.dtype.itemsize != 2:
+        # FlashAttention 2 was written for Ampere, and the efficient kernel is made for fp32.
         first = ("torch_flash", "torch_efficient")
+    elif _cudnn_beats_hopper(problem):
+        first = ("cudnn",)
+    elif problem.head_size > 128:
+        first = ("hopper", "cudnn", "torch_flash")
     return sorted(_BUILT_IN, key=lambda backend: backend.name not in first)
 
 

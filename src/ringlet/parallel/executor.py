@@ -6,12 +6,12 @@ A degree of 1 makes its stage do nothing.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..memory import conform, part, wide
+from ..memory import conform, wide
 from ..packing import check_offsets
 from ..problem import Inputs, Options, specs_of
 from . import rotation
@@ -43,13 +43,11 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
 
 def _attend(setup: Setup, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     pieces, merge = Pieces(setup, inputs, q), Merge(q, v.shape[3])
-    if heads := setup.heads[setup.team.ulysses.rank]:  # If not, this rank's whole ring has none.
+    if setup.heads[setup.team.ulysses.rank]:  # If not, this rank's whole ring has none.
         for step, block in rotation.visit(setup.team, setup.plan, k, v):
             if step.pieces:
                 pieces.forward(step, block[0], block[1], merge)
-        if inputs.sinks is not None:
-            sinks = part(inputs.sinks, 0, heads).to(wide(q.dtype))
-            merge.add(range(q.shape[1]), None, sinks[:, None])
+        pieces.finish(merge)
     return merge.result()
 
 
@@ -59,9 +57,12 @@ def backward(
     """The gradients of q, k and v, and this rank's share of the mask's if it needs one."""
     setup = prepare(specs_of(inputs), options)
     dtype = inputs.q.dtype
+    if setup.only_call is not None and dlse is None:  # Then no row is empty.
+        dq_dk_dv = setup.backend.backward(dout, *inputs[:3], out, lse, setup.only_call)
+        return _as_results(dq_dk_dv, options, dtype)
     # Exchanging q, k and v again costs bytes, but spares keeping a second copy of each layer's.
     [q, dout, out], [k, v] = _scatter(setup, [inputs.q, dout, out], [inputs.k, inputs.v])
-    statistics = [lse.masked_fill(lse == -torch.inf, torch.inf)]
+    statistics = [lse.nan_to_num(torch.nan, torch.inf, neginf=torch.inf)]
     if dlse is not None:
         statistics.append(dlse.masked_fill(lse == -torch.inf, 0))
     rows = [dout, out, *_scatter(setup, [_by_token(x) for x in statistics], [])[0]]
@@ -81,12 +82,16 @@ def backward(
             lambda step, k, v: pieces.backward(step, k, v, rows, dq, partial),
         )
     [dq_local], dk_dv = _gather(setup, [dq.total()], dk_dv, dtype)
-    # A custom op's results may not share memory, as dk and dv do after a ring.
-    gradients = [conform(x, options.memory_order, dtype) for x in (dq_local, *dk_dv)]
-    gradients = [x.clone() if x.storage_offset() else x for x in gradients]
+    gradients = _as_results([dq_local, *dk_dv], options, dtype)
     if mask is not None and mask_grad is not None:
         gradients.append(mask_grad.to(mask.dtype))
     return gradients
+
+
+def _as_results(gradients: Sequence[Tensor], options: Options, dtype: torch.dtype) -> list[Tensor]:
+    """A custom op's results may not share memory, as dk and dv do after a ring."""
+    conformed = [conform(x, options.memory_order, dtype) for x in gradients]
+    return [x.clone() if x.storage_offset() else x for x in conformed]
 
 
 def _by_token(statistic: Tensor) -> Tensor:

@@ -43,16 +43,23 @@ class Merge:
         self._out = Sum(q, (*q.shape[:3], value_size))
         self._lse: Tensor | None = None
 
+    def covers(self, queries: range) -> bool:
+        return self._out.covers(queries)
+
+    def rows(self, queries: range) -> tuple[Tensor, Tensor]:
+        """Those queries' output and LSE so far, to be updated in place."""
+        return self._out.rows(queries), part(self.result()[1], 2, queries)
+
     def add(self, queries: range, out: Tensor | None, lse: Tensor) -> None:
         """Merge in more keys. `out` is None for keys whose values are 0."""
-        if out is not None and self._out.covers(queries):
+        if out is not None and self.covers(queries):
             self._out.add(queries, out)
             self._lse = lse
             return
-        old = part(self.result()[1], 2, queries)
+        rows, old = self.rows(queries)
         # The difference is NaN if both are empty; then both outputs are 0, and any weights will do.
         lead = (lse - old).nan_to_num_().transpose(1, 2).unsqueeze(3)
-        rows = self._out.rows(queries).mul_((-lead).sigmoid_())
+        rows.mul_((-lead).sigmoid_())
         if out is not None:
             rows.addcmul_(out, lead.sigmoid_())
         torch.logaddexp(old, lse, out=old)

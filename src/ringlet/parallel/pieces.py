@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..backends.contract import MergingBackend
 from ..kernels.call import Call
 from ..kernels.dropout import Dropout, threshold_for
-from ..memory import broadcast_part, part, take
+from ..memory import broadcast_part, part, take, wide
 from ..packing import Packing
 from ..problem import Inputs
 from .partials import Merge, Sum
@@ -24,7 +25,9 @@ class Pieces:
         self._backend, self._inputs, self._q = setup.backend, inputs, q
         self._heads = setup.heads[setup.team.ulysses.rank]
         self._masks = {"mask": inputs.mask, "mask_grad": mask_grad}
-        self._call = setup.call
+        self._call, self._sinks = setup.call, None
+        if inputs.sinks is not None:
+            self._sinks = part(inputs.sinks, 0, self._heads).to(wide(q.dtype))
         if inputs.seed is not None:
             seed = setup.team.gather_all(inputs.seed)[0]
             dropout = Dropout(seed, threshold_for(setup.options.dropout_p))
@@ -36,9 +39,23 @@ class Pieces:
             self._call = replace(self._call, packing=packing)
 
     def forward(self, step: Step, k: Tensor, v: Tensor, merge: Merge) -> None:
+        backend = self._backend
         for queries, keys, call in self._calls(step):
             tensors = part(self._q, 1, queries), part(k, 1, keys), part(v, 1, keys)
-            merge.add(queries, *self._backend.forward(*tensors, call))
+            if not isinstance(backend, MergingBackend):
+                merge.add(queries, *backend.forward(*tensors, call))
+            elif not merge.covers(queries):
+                backend.forward_onto(*tensors, call, *merge.rows(queries))
+            elif self._sinks is not None:
+                merge.add(queries, *backend.forward_with_sinks(*tensors, call, self._sinks))
+                self._sinks = None
+            else:
+                merge.add(queries, *backend.forward(*tensors, call))
+
+    def finish(self, merge: Merge) -> None:
+        """Merge the sinks, unless a kernel has."""
+        if self._sinks is not None:
+            merge.add(range(self._q.shape[1]), None, self._sinks[:, None])
 
     def backward(
         self, step: Step, k: Tensor, v: Tensor, rows: list[Tensor], dq: Sum, partial: bool

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..backends import registry
-from ..backends.contract import Backend
+from ..backends.contract import Backend, MergingBackend
 from ..kernels.call import Call
 from ..masks import Block
 from ..problem import Inputs, Options, Problem, Specs, describe
@@ -69,12 +69,13 @@ def prepare(specs: Specs, options: Options) -> Setup:
         problem.heads, problem.kv_heads, team.ulysses.size, may_copy=not options.deterministic
     )
     pieces = [piece for step in plan.steps for piece in step.pieces]
+    has_sinks = specs[Inputs._fields.index("sinks")] is not None
     call = Call(
         scale=options.scale or problem.head_size**-0.5,
         softcap=options.softcap,
         deterministic=options.deterministic,
         first_head=heads[team.ulysses.rank].start,
-        partial=len(pieces) > 1 or specs[Inputs._fields.index("sinks")] is not None,
+        partial=len(pieces) > 1 or (has_sinks and not isinstance(backend, MergingBackend)),
         memory_order="sbhd" if team.ulysses.size > 1 else options.memory_order,
     )
     only_call = None

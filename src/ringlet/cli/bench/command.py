@@ -39,14 +39,18 @@ def bench(
     shapes: Annotated[
         list[str] | None,
         Argument(
-            help=f"Batch x heads x tokens x head size, as {_ON_CPU}, or {', '.join(PRESETS)}."
+            help=f"Batch x heads x tokens x head size, as {_ON_CPU}, or a preset: "
+            f"{', '.join(PRESETS)}, sweep. Heads may be 32:8, and tokens queries:keys."
         ),
     ] = None,
     backend: Annotated[list[str] | None, Option(help="Ours to measure; may be repeated.")] = None,
+    peer: Annotated[
+        list[str] | None, Option(help="Peers to measure, by name; may be repeated. Default: all.")
+    ] = None,
     dtype: Annotated[Dtype | None, Option(help="Default: bfloat16, or float32 on a CPU.")] = None,
     causal: Annotated[bool, Option("--causal")] = False,
     backward: Annotated[bool, Option("--backward", help="Time the backward pass alone.")] = False,
-    graph: Annotated[bool, Option("--graph", help="Replay the forward from a CUDA graph.")] = False,
+    graph: Annotated[bool, Option("--graph", help="Replay from a CUDA graph.")] = False,
     rounds: Annotated[int, Option(min=1)] = 7,
     json_file: Annotated[
         Path | None, Option("--json", dir_okay=False, help="Also save here.")
@@ -59,28 +63,30 @@ def bench(
     backends = [canonical(name) for name in backend or ["auto"]]
     flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
     workloads = {
-        name: parse(name)._replace(**{flag: given for flag, given in flags.items() if given})
-        for name in shapes or (PRESETS if on_gpu else [_ON_CPU])
+        name: workload._replace(**{flag: given for flag, given in flags.items() if given})
+        for shape in shapes or (PRESETS if on_gpu else [_ON_CPU])
+        for name, workload in parse(shape).items()
     }
     for name, workload in workloads.items():
-        if workload.graph and (workload.backward or not on_gpu):
-            raise ValueError(f"{name} runs in a CUDA graph, which needs a GPU and no --backward.")
+        if workload.graph and not on_gpu:
+            raise ValueError(f"{name} runs in a CUDA graph, which needs a GPU. Give another shape.")
     if json_file and not json_file.parent.is_dir():
         raise ValueError(
             f"--json {json_file} isn't in an existing folder. Create the folder first."
         )
+    peers = _chosen_peers(installed_peers(device), peer)
 
     console = Console(markup=False, highlight=False)
     report: dict[str, Any] = {**machine(), "dtype": dtype.value, "rounds": rounds}
     console.print(", ".join(f"{name} {value}" for name, value in report.items()))
-    report["workloads"], peers = [], installed_peers(device)
+    report["workloads"] = []
+    # A backward runs on the stream of its forward, and the default stream can't be captured.
+    stream = torch.cuda.Stream() if on_gpu else None
     for name, workload in workloads.items():
-        batch, heads, tokens, size = workload.shape
-        generator = torch.Generator(device).manual_seed(0)
-        noise = torch.randn(4, batch, tokens, heads, size, device=device, generator=generator)
-        tensors = list(noise.to(getattr(torch, dtype.value)))
-        ours = [_ours(backend, workload, tensors[0]) for backend in backends]
-        results = measure(workload, tensors, ours + peers, rounds)
+        with torch.cuda.stream(stream):
+            tensors = workload.tensors(device, getattr(torch, dtype.value))
+            ours = [_ours(backend, workload, tensors) for backend in backends]
+            results = measure(workload, tensors, ours + peers, rounds)
         _show(console, f"{name}: {workload}" if name in PRESETS else str(workload), results)
         rows = [dataclasses.asdict(result) for result in results]
         report["workloads"].append({"name": name, **workload._asdict(), "results": rows})
@@ -88,9 +94,18 @@ def bench(
         json_file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
 
 
-def _ours(backend: str, workload: Workload, x: torch.Tensor) -> Contestant:
-    x = x.detach().requires_grad_(workload.backward)
-    chosen = explain(x, x, x, **workload.options(x.device)).backend
+def _chosen_peers(installed: list[Contestant], names: list[str] | None) -> list[Contestant]:
+    by_name = {peer.name: peer for peer in installed}
+    for name in names or []:
+        if name not in by_name:
+            raise ValueError(f"--peer {name!r} isn't installed. Choose from {', '.join(by_name)}.")
+    return [by_name[name] for name in names or by_name]
+
+
+def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> Contestant:
+    qkv = [x[0] if workload.sequences else x for x in tensors[:3]]
+    qkv = [x.detach().requires_grad_(workload.backward) for x in qkv]
+    chosen = explain(*qkv, **workload.options(qkv[0].device)).backend
     return ringlet_on(backend, f"auto: {chosen}" if backend == "auto" else backend)
 
 

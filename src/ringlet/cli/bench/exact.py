@@ -14,20 +14,28 @@ def first_head(x: Tensor) -> Tensor:
 
 def exact_answer(workload: Workload, tensors: list[Tensor]) -> Tensor:
     """The output, or for backward, the three gradients end to end."""
-    q, k, v, dout = map(first_head, tensors)
+    # The gradients of the first K and V come from all the heads that share them.
+    group = tensors[0].shape[2] // tensors[1].shape[2] if workload.backward else 1
+    q, dout = (x[0, :, :group].transpose(0, 1).double() for x in (tensors[0], tensors[3]))
+    k, v = map(first_head, tensors[1:3])
     q, k, v = (x.requires_grad_(workload.backward) for x in (q, k, v))
-    key_mask = workload.options(q.device).get("key_mask")
-    positions, rows = torch.arange(len(q), device=q.device), []
-    for queries in positions.split(_ROWS):
-        behind = queries[:, None] - positions
-        hidden = behind < (0 if workload.causal or workload.window is not None else -len(q))
+    key_mask, rows = workload.options(q.device).get("key_mask"), []
+    keys, cuts = torch.arange(len(k), device=q.device), torch.tensor(workload.cuts, device=q.device)
+    sequences = torch.bucketize(keys, cuts, right=True)
+    for queries in torch.arange(q.shape[1], device=q.device).split(_ROWS):
+        behind = (queries + len(k) - q.shape[1])[:, None] - keys
+        hidden = (behind < 0) & (workload.causal or workload.window is not None)
         if workload.window is not None:
             hidden |= behind > workload.window
         if key_mask is not None:
             hidden |= ~key_mask[0]
-        scores = q[queries] @ k.T * q.shape[1] ** -0.5
-        out = scores.masked_fill(hidden, -torch.inf).softmax(1) @ v
+        if workload.sequences:
+            hidden |= sequences[queries, None] != sequences
+        scores = (q[:, queries] * q.shape[2] ** -0.5) @ k.T
+        out = scores.masked_fill(hidden, -torch.inf).softmax(2) @ v
         if workload.backward:
-            out.backward(dout[queries])
-        rows.append(out.detach())
-    return torch.cat([x.grad for x in (q, k, v) if x.grad is not None] or rows)
+            out.backward(dout[:, queries])
+        rows.append(out.detach()[0])
+    if q.grad is None or k.grad is None or v.grad is None:
+        return torch.cat(rows)
+    return torch.cat([q.grad[0], k.grad, v.grad])

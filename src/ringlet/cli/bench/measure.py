@@ -1,5 +1,6 @@
 """Timing contestants in interleaved rounds, so that a throttling GPU slows them all alike."""
 
+import math
 import statistics
 import time
 import warnings
@@ -15,7 +16,8 @@ from .contestants import Contestant
 from .exact import exact_answer, first_head
 from .workloads import Workload
 
-_CALLS_IN_GRAPH = 20
+# A graph holds up to 20 calls, so that starting it doesn't count, or as few as make this much work.
+_OPERATIONS_IN_GRAPH = 5e11
 
 
 @dataclass
@@ -70,10 +72,10 @@ class _Entry:
         self.contestant, self.result, self._on_gpu = contestant, result, tensors[0].is_cuda
         self._times: list[float] = []
         self.host_us: list[float] = []
-        self._call = _bind(contestant, workload, tensors)
+        self._call, from_native = _bind(contestant, workload, tensors)
         self._timed: Callable[[], object] = self._call
         self._calls = 1
-        answer = [x.transpose(1, 2) if contestant.heads_first else x for x in self._call()]
+        answer = [from_native(x) for x in self._call()]
         if exact is not None:
             difference = torch.cat([first_head(x) for x in answer]) - exact
             result.error = (difference.norm() / exact.norm()).item()
@@ -84,10 +86,11 @@ class _Entry:
             result.memory_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
         if workload.graph:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                for _ in range(_CALLS_IN_GRAPH):
+            self._calls = min(math.ceil(_OPERATIONS_IN_GRAPH / workload.operations), 20)
+            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+                for _ in range(self._calls):
                     self._call()
-            self._timed, self._calls = graph.replay, _CALLS_IN_GRAPH
+            self._timed = graph.replay
 
     @property
     def ms(self) -> float:
@@ -113,11 +116,17 @@ class _Entry:
 
 def _bind(
     contestant: Contestant, workload: Workload, tensors: list[Tensor]
-) -> Callable[[], list[Tensor]]:
-    # Copies, because Sage changes its keys.
-    copies = [x.clone().transpose(1, 2) if contestant.heads_first else x.clone() for x in tensors]
+) -> tuple[Callable[[], list[Tensor]], Callable[[Tensor], Tensor]]:
+    """The call, and a function from its layout to [batch, tokens, heads, size]."""
+
+    def swap_layout(x: Tensor) -> Tensor:
+        if workload.sequences:
+            return x[0] if x.dim() == 4 else x[None]
+        return x.transpose(1, 2) if contestant.heads_first else x
+
+    copies = [swap_layout(x.clone()) for x in tensors]  # Sage changes its keys.
     qkv, options = copies[:3], workload.options(tensors[0].device)
     if not workload.backward:
-        return lambda: [contestant.attend(*qkv, **options)]
+        return lambda: [contestant.attend(*qkv, **options)], swap_layout
     out = contestant.attend(*(x.requires_grad_() for x in qkv), **options)
-    return lambda: list(torch.autograd.grad(out, qkv, copies[3], retain_graph=True))
+    return lambda: list(torch.autograd.grad(out, qkv, copies[3], retain_graph=True)), swap_layout

@@ -1,5 +1,7 @@
 """What is measured."""
 
+import itertools
+import random
 import re
 from typing import Any, NamedTuple
 
@@ -10,9 +12,12 @@ from ...masks import band
 
 class Workload(NamedTuple):
     shape: tuple[int, ...]  # batch, heads, tokens, head size
+    kv_heads: int | None = None  # if there are fewer than heads
+    queries: int | None = None  # if they aren't as many as the tokens
     causal: bool = False
     window: int | None = None  # the keys that a query sees before its own
     key_gap: bool = False  # a key mask hides a run in the middle
+    sequences: int | None = None  # of uneven lengths, packed into a batch of 1
     dropout_p: float = 0.0
     backward: bool = False
     graph: bool = False  # replayed from a CUDA graph
@@ -21,6 +26,27 @@ class Workload(NamedTuple):
         chosen = list(self._asdict().items())[1:]
         options = [name if value is True else f"{name} {value}" for name, value in chosen if value]
         return ", ".join(["x".join(map(str, self.shape)), *options])
+
+    def tensors(self, device: torch.device, dtype: torch.dtype) -> list[torch.Tensor]:
+        """q, k, v and the output's gradient, as [batch, tokens, heads, size]."""
+        batch, heads, tokens, size = self.shape
+        like_q = batch, self.queries or tokens, heads, size
+        like_k = batch, tokens, self.kv_heads or heads, size
+        generator = torch.Generator(device).manual_seed(0)
+        return [
+            torch.randn(shape, device=device, dtype=dtype, generator=generator)
+            for shape in (like_q, like_k, like_k, like_q)
+        ]
+
+    @property
+    def cuts(self) -> list[int]:
+        """Where sequences begin and end."""
+        tokens = self.shape[2]
+        return [
+            0,
+            *sorted(random.Random(0).sample(range(1, tokens), (self.sequences or 1) - 1)),
+            tokens,
+        ]
 
     def options(self, device: torch.device) -> dict[str, Any]:
         """The arguments of `ringlet.attention` that differ from their defaults."""
@@ -33,6 +59,13 @@ class Workload(NamedTuple):
         if self.key_gap:
             options["key_mask"] = torch.ones(batch, tokens, dtype=torch.bool, device=device)
             options["key_mask"][:, tokens // 32 : tokens // 32 + tokens // 16] = False
+        if self.sequences:
+            cuts = torch.tensor(self.cuts, dtype=torch.int32, device=device)
+            options |= {
+                "layout": "thd",
+                "cu_seqlens_q": cuts,
+                "max_seqlen_q": int(cuts.diff().max()),
+            }
         return options
 
     @property
@@ -40,8 +73,12 @@ class Workload(NamedTuple):
         """Floating-point operations on visible pairs. Backward counts 2.5 times the forward."""
         batch, heads, tokens, size = self.shape
         right = 0 if self.causal or self.window is not None else None
-        block = band(tokens, tokens, 0, self.window, right)
-        pairs = (block.area if block else 0) - self.key_gap * tokens * (tokens // 16)
+        pairs = -self.key_gap * tokens * (tokens // 16)
+        for start, stop in itertools.pairwise(self.cuts):
+            keys = stop - start
+            queries = self.queries or keys
+            block = band(queries, keys, keys - queries, self.window, right)
+            pairs += block.area if block else 0
         return 4 * batch * heads * pairs * size * (2.5 if self.backward else 1)
 
 
@@ -60,15 +97,47 @@ PRESETS = {
     "dropout-backward": Workload(_TRAINING, causal=True, dropout_p=0.1, backward=True),
     "window": Workload((1, 32, 16384, 128), causal=True, window=4096),
     "key-mask": Workload((2, 24, 4608, 128), key_gap=True),
+    "packed": Workload((1, 32, 32768, 128), causal=True, sequences=12),
 }
 
+# What `auto` has to get right: short and long, each head size, GQA, and short queries.
+_SWEEP_FULL = """
+    64x12x128x64 32x12x512x64 8x16x1024x64 2x30x4096x64 1x4x32768x64 4x16x1024x72 2x16x4096x96
+    32x16x256x128 8x16x1024x128 1x24x4608x128 1x2x2048x128 1x1x131072x128 4x8x2048x160
+    16x8x256x256 2x8x4096x256 2x24x4096:77x64 1x12x16384:512x128 2x8x64:16384x128
+    1x32x1:4096x128 16x32:8x1:2048x128 1x32:8x1:131072x128 32x16x1:512x64 4x8:1x1:8192x256
+"""
+_SWEEP_CAUSAL = """
+    64x16x128x128 16x12x1024x64 2x32:8x8192x64 8x32:8x512x128 2x32:8x2048x128 1x28:4x16384x128
+    1x2:1x131072x128 2x32x2048x96 2x16x4096x192 4x8:1x1024x256 1x8:4x16384x256
+"""
 
-def parse(name: str) -> Workload:
+
+def parse(name: str) -> dict[str, Workload]:
+    """The workloads that a name on the command line stands for, by name."""
     if name in PRESETS:
-        return PRESETS[name]
-    if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", name):
-        return Workload(tuple(map(int, name.split("x"))))
+        return {name: PRESETS[name]}
+    if name != "sweep":
+        return {name: _parse_shape(name)}
+    workloads = [
+        _parse_shape(shape)._replace(causal=shapes is _SWEEP_CAUSAL, backward=backward, graph=True)
+        for backward in (False, True)
+        for shapes in (_SWEEP_FULL, _SWEEP_CAUSAL)
+        for shape in shapes.split()
+    ]
+    return {str(workload): workload for workload in workloads}
+
+
+def _parse_shape(name: str) -> Workload:
+    number = r"([1-9]\d*)"
+    if match := re.fullmatch(
+        f"{number}x{number}(?::{number})?x(?:{number}:)?{number}x{number}", name
+    ):
+        batch, heads, kv_heads, queries, tokens, size = (int(n or 0) for n in match.groups())
+        if heads % (kv_heads or 1) == 0:
+            return Workload((batch, heads, tokens, size), kv_heads or None, queries or None)
     raise ValueError(
         f"The shape {name!r} is unknown. Give batch x heads x tokens x head size, such as "
-        f"1x24x4608x128, or one of {', '.join(PRESETS)}."
+        "1x24x4608x128, or 1x32:8x1:4096x128 for 32 heads that share 8, and 1 query of 4096 keys. "
+        f"Or name one of {', '.join(PRESETS)}, sweep."
     )

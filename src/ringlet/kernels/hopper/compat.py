@@ -1,5 +1,6 @@
 """Everything that differs between the Triton versions we support."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,8 +35,14 @@ class BareDescriptor(NamedTuple):
     round_f32_to_tf32: bool = False
 
 
+# The first `kernel.run` loads the kernel. Meanwhile another thread's would return too early.
+_loading = threading.Lock()
+
+
 def starter(kernel: Any, device: int, programs: int) -> Callable[..., None]:
     """Like `kernel[programs, 1, 1]`, without the host time of Triton's lookups and launch hooks."""
-    run, stream_of = kernel.run, triton.runtime.driver.active.get_current_stream
+    with _loading:
+        run = kernel.run
+    stream_of = triton.runtime.driver.active.get_current_stream
     fixed = (kernel.function, kernel.packed_metadata, None, None, None)
     return lambda *arguments: run(programs, 1, 1, stream_of(device), *fixed, *arguments)

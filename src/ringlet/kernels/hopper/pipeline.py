@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .compat import aggregate, tma_load
+from .compat import aggregate, sync_partition, tma_load
 
 
 @gluon.jit
@@ -17,12 +17,11 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_de
 
 @aggregate
 class Channel:
-    """A ring of shared-memory slots that carries tiles of one tensor.
+    """A ring of shared-memory slots between partitions.
 
-    Both ends number the tiles from 0. A tile's number gives its slot and its barrier phase.
+    Both ends number the items from 0. An item's number gives its slot and its barrier phase.
     """
 
-    source: tma.tensor_descriptor
     slots: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     freed: gl.shared_memory_descriptor
@@ -30,56 +29,85 @@ class Channel:
     @gluon.constexpr_function
     def __init__(
         self,
-        source: tma.tensor_descriptor,
         slots: gl.shared_memory_descriptor,
         filled: gl.shared_memory_descriptor,
         freed: gl.shared_memory_descriptor,
     ) -> None:
-        self.source = source
         self.slots = slots
         self.filled = filled
         self.freed = freed
 
     @gluon.jit
-    def _slot(self, number: gl.tensor) -> gl.tensor:
+    def index(self, number: gl.tensor) -> gl.tensor:
         # Unsigned division by a constant takes fewer instructions.
-        return (number.to(gl.uint32) % self.slots.shape[0]).to(gl.int32)
+        index = (number.to(gl.uint32) % self.slots.shape[0]).to(gl.int32)
+        if self.slots.shape[0] == 3:  # Or the compiler would keep a register for every address.
+            index = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, True, 1)
+        return index
 
     @gluon.jit
     def _phase(self, number: gl.tensor) -> gl.tensor:
         return (number.to(gl.uint32) // self.slots.shape[0] & 1).to(gl.int32)
 
     @gluon.jit
-    def send(self, number: gl.tensor, batch: gl.tensor, head: gl.tensor, row: gl.tensor) -> None:
-        """Start loading a tile. Rows past the end of the tensor arrive as zeros."""
-        slot = self._slot(number)
-        mbarrier.wait(self.freed.index(slot), self._phase(number) ^ 1)
-        filled = self.filled.index(slot)
-        mbarrier.expect(filled, self.source.block_type.nbytes)
-        tma_load(self.source, [batch, head, row, 0], filled, self.slots.index(slot))
-
-    @gluon.jit
-    def wait(self, number: gl.tensor) -> None:
-        mbarrier.wait(self.filled.index(self._slot(number)), self._phase(number))
+    def slot(self, number: gl.tensor) -> gl.shared_memory_descriptor:
+        return self.slots.index(self.index(number))
 
     @gluon.jit
     def tile(self, number: gl.tensor) -> gl.shared_memory_descriptor:
-        slot = self.slots.index(self._slot(number))
+        """A slot that `load` fills, as a matrix."""
+        slot = self.slot(number)
         return slot.reshape([slot.shape[2], slot.shape[3]])
 
     @gluon.jit
-    def release(self, number: gl.tensor) -> None:
-        mbarrier.arrive(self.freed.index(self._slot(number)))
+    def reserve(self, number: gl.tensor) -> None:
+        """Wait until the readers have left the slot."""
+        mbarrier.wait(self.freed.index(self.index(number)), self._phase(number) ^ 1)
+
+    @gluon.jit
+    def publish(self, number: gl.tensor) -> None:
+        sync_partition()
+        mbarrier.arrive(self.filled.index(self.index(number)))
+
+    @gluon.jit
+    def load(
+        self,
+        number: gl.tensor,
+        source: tma.tensor_descriptor,
+        batch: gl.tensor,
+        head: gl.tensor,
+        row: gl.tensor,
+    ) -> None:
+        """Reserve, and start loading a tile. What lies outside the tensor arrives as zeros."""
+        self.reserve(number)
+        filled = self.filled.index(self.index(number))
+        mbarrier.expect(filled, source.block_type.nbytes)
+        tma_load(source, [batch, head, row, 0], filled, self.slot(number))
+
+    @gluon.jit
+    def wait(self, number: gl.tensor, wanted: gl.tensor = True) -> None:
+        mbarrier.wait(self.filled.index(self.index(number)), self._phase(number), wanted)
+
+    @gluon.jit
+    def release(self, number: gl.tensor, wanted: gl.tensor = True) -> None:
+        mbarrier.arrive(self.freed.index(self.index(number)), pred=wanted)
 
 
 @gluon.jit
 def open_channel(
+    slots: gl.shared_memory_descriptor, writers: gl.constexpr, readers: gl.constexpr
+) -> Channel:
+    return Channel(slots, barriers(slots.shape[0], writers), barriers(slots.shape[0], readers))
+
+
+@gluon.jit
+def channel_from(
     source: tma.tensor_descriptor, slots: gl.constexpr, readers: gl.constexpr
 ) -> Channel:
     memory = gl.allocate_shared_memory(
         source.dtype, [slots] + source.block_type.shape, source.layout
     )
-    return Channel(source, memory, barriers(slots, 1), barriers(slots, readers))
+    return open_channel(memory, 1, readers)
 
 
 # Note [Taking turns]

@@ -10,19 +10,21 @@ overflow never heals, so `trusted` finds it afterwards. Such rows are computed a
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .registers import by_lane
+
 FIXED = gl.constexpr(0)  # see Note [Fixed shift]
 RUNNING = gl.constexpr(1)  # the running maximum, because fp16 lacks the range for FIXED
 CAREFUL = gl.constexpr(2)  # the same, and safe for scores and values of any size
 
 # A merge may flush a weight below 2**-126 to zero. Under this limit, that loses less than 2**-30.
 _LARGEST_TOTAL = gl.constexpr(2.0**96)
+_UNSET = gl.constexpr(-(2.0**127))  # the shift of a row that has seen no key
 
 
 @gluon.jit
 def lane_sums(weights: gl.tensor) -> gl.tensor:
     """Each thread's part of the row sums, so that lanes exchange them only once for a row."""
-    by_lane = weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2])
-    return gl.sum(gl.sum(by_lane, 3), 1)
+    return gl.sum(gl.sum(by_lane(weights), 3), 1)
 
 
 @gluon.jit
@@ -31,7 +33,13 @@ def row_shift(scores: gl.tensor, scale: gl.tensor, MODE: gl.constexpr) -> gl.ten
     if MODE == CAREFUL:
         return gl.maximum(gl.max(scores, 1), -3.4e38)
     else:
-        return gl.max(scores, 1) * scale
+        return gl.maximum(gl.max(scores, 1) * scale, _UNSET)
+
+
+@gluon.jit
+def settled(shift: gl.tensor, scores: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """A row that has seen no key has no sums to rescale, so it can still choose its fixed shift."""
+    return gl.where(shift == _UNSET, row_shift(scores, scale, FIXED), shift)
 
 
 @gluon.jit
@@ -61,7 +69,17 @@ def times_rows(matrix: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def trusted(total: gl.tensor, weighted: gl.tensor) -> gl.tensor:
+def trusted(shift: gl.tensor, total: gl.tensor, weighted: gl.tensor) -> gl.tensor:
     """The rows' totals, with NaN for each row whose sums left the safe range."""
     zero_or_nan = gl.convert_layout(gl.sum(weighted * 0.0, 1), total.type.layout)
-    return gl.where((total > 0.5) & (total < _LARGEST_TOTAL), total + zero_or_nan, float("nan"))
+    in_range = gl.where(shift == _UNSET, total == 0, (total > 0.5) & (total < _LARGEST_TOTAL))
+    return gl.where(in_range, total + zero_or_nan, float("nan"))
+
+
+@gluon.jit
+def merged(lse: gl.tensor, other: gl.tensor) -> gl.tuple:
+    """The natural LSE over two sets of keys, and each one's share of the weight. NaN stays."""
+    highest = gl.maximum(gl.maximum(lse, other), -3.4e38)
+    ours, theirs = gl.exp(lse - highest), gl.exp(other - highest)
+    scale = gl.where(ours + theirs == 0, 0.0, 1 / (ours + theirs))
+    return highest + gl.log(ours + theirs), ours * scale, theirs * scale

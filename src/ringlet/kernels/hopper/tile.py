@@ -6,12 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from . import softmax
+from ..sizes import Sizes
+from ..softcap import tanh
+from . import dropout, masking, softmax, tickets
 from .pipeline import Channel, give_turn, wait_for_turn
-from .schedule import Schedule, Work
+from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque
+from .results import Result, load_rows, store_rows
 from .softmax import CAREFUL, FIXED
-
-ROWS = gl.constexpr(64)  # queries for each warpgroup: the height of one wgmma
+from .walk import Extras, Variant, Walk, is_edge, left_of
 
 
 class Job(NamedTuple):
@@ -20,160 +22,184 @@ class Job(NamedTuple):
     q: gl.tuple  # a Channel for each warpgroup
     k: Channel
     v: Channel
-    schedule: Schedule
-    out: gl.tensor
-    out_strides: gl.tuple  # of batch, head and query, counted in whole heads
+    out: Result
     lse: gl.tensor
-    workspace: gl.tensor
-    heads: gl.tensor
-    heads_per_kv: gl.tensor
-    queries: gl.tensor
-    keys: gl.tensor
-    scale: gl.tensor  # includes log2(e)
+    earlier_lse: gl.tuple  # a pointer, and the strides of batch, head and query
+    sizes: Sizes
+    extras: Extras
     failures: gl.shared_memory_descriptor  # see Note [Second pass]
     failures_known: gl.shared_memory_descriptor
+    mail: tickets.Mail  # unless the variant is plain
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def has_room_for_q(variant: Variant) -> bool:
+    """Whether a warpgroup with a fixed shift can keep its queries in registers."""
+    return variant.groups <= 2 and not (variant.width == 256 or variant.dropout or variant.softcap)
 
 
 @gluon.jit
-def _locate(job: Job, tile: gl.tensor) -> gl.tuple:
-    """A tile's batch entry, head and first query. Neighbours share K and V, which stay in L2."""
-    tiles_in_head = gl.cdiv(job.queries, ROWS * len(job.q))
-    head = tile // tiles_in_head
-    return head // job.heads, head % job.heads, tile % tiles_in_head * (ROWS * len(job.q))
-
-
-@gluon.jit
-def load(job: Job, work: Work, tiles_done: gl.tensor, steps_done: gl.tensor) -> None:
-    KEYS: gl.constexpr = job.k.slots.shape[3]
-    batch, head, first_query = _locate(job, work.tile)
-    kv_head = head // job.heads_per_kv
+def load(
+    job: Job,
+    sources: gl.tuple,
+    walk: Walk,
+    tiles_done: gl.tensor,
+    number: gl.tensor,
+    V: gl.constexpr,
+) -> None:
+    q, k, v = sources
+    kv_head = walk.head // job.sizes.group
     # Tiles are sent in the order in which they are used: K runs one step ahead of V.
-    job.k.send(steps_done, batch, kv_head, work.first * KEYS)
-    for group in gl.static_range(len(job.q)):
-        job.q[group].send(tiles_done, batch, head, first_query + group * ROWS)
-    for step in range(work.first, work.stop):
-        if step + 1 < work.stop:
-            job.k.send(steps_done + 1, batch, kv_head, (step + 1) * KEYS)
-        job.v.send(steps_done, batch, kv_head, step * KEYS)
-        steps_done += 1
+    job.k.load(number, k, walk.batch, kv_head, left_of(job.extras, walk, 0, V))
+    for group in gl.static_range(gl.constexpr(V.groups)):
+        job.q[group].load(tiles_done, q, walk.batch, walk.head, walk.top + group * ROWS)
+    for step in range(walk.steps):
+        if not V.plain:
+            tickets.ask_in_walk(job.mail, walk.steps - step)
+        if step + 1 < walk.steps:
+            job.k.load(number + 1, k, walk.batch, kv_head, left_of(job.extras, walk, step + 1, V))
+        job.v.load(number, v, walk.batch, kv_head, left_of(job.extras, walk, step, V))
+        number += 1
 
 
 @gluon.jit
-def _start_scores(job: Job, q: gl.tensor, number: gl.tensor) -> gl.tensor:
-    KEYS: gl.constexpr = job.k.slots.shape[3]
-    unused = gl.zeros([ROWS, KEYS], gl.float32, accumulator_layout(KEYS))
+def _start_scores(job: Job, q: gl.tensor, number: gl.tensor, V: gl.constexpr) -> gl.tensor:
     keys = job.k.tile(number).permute([1, 0])
-    return warpgroup_mma(q, keys, unused, use_acc=False, is_async=True)
+    return warpgroup_mma(q, keys, accumulator(V.columns), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _opaque(x: gl.tensor) -> gl.tensor:
-    """`x`, through an instruction that Triton may neither move nor drop."""
-    OPERANDS: gl.constexpr = "=f,f" if x.dtype == gl.float32 else "=r,r"
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", OPERANDS, [x], x.dtype, False, 1)
-
-
-@gluon.jit
-def _as_operand(job: Job, weights: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
-    return gl.convert_layout(weights.to(job.v.slots.dtype), OPERAND, assert_trivial=True)
-
-
-@gluon.jit
-def _hide_tail(job: Job, scores: gl.tensor, step: gl.tensor) -> gl.tensor:
-    KEYS: gl.constexpr = scores.shape[1]
-    present = job.keys - step * KEYS
-    if present < KEYS:
-        # Without a side effect in this branch, the compiler would mask at every step instead.
-        present = _opaque(present)
-        columns = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
-        # Bits 1 and 2 come from the lane; without them, each register's column is a constant.
-        inside = (columns & ~6) < present - (columns & 6)
-        scores = gl.where(inside[None, :], scores, float("-inf"))
+def _capped_and_masked(
+    job: Job, scores: gl.tensor, walk: Walk, place: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    step, left, edge = place
+    if V.softcap:
+        scores = tanh(scores * job.extras.before_tanh)
+    if edge:
+        scores = masking.hide(scores, job.sizes, job.extras, walk, step, left, GROUP, V)
     return scores
+
+
+@gluon.jit
+def _place(job: Job, walk: Walk, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    left = left_of(job.extras, walk, step, V)
+    return step, left, is_edge(job.extras, walk, step, left, V)
+
+
+@gluon.jit
+def _draw(
+    job: Job, seed: gl.tensor, walk: Walk, place: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    return dropout.draw(seed, job.sizes, walk, walk.head, place[1], GROUP, V) if V.dropout else 0
+
+
+@gluon.jit
+def _survivors(job: Job, weights: gl.tensor, words: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    weights = weights.to(job.v.slots.dtype)
+    if V.dropout:
+        weights = dropout.drop(weights, dropout.masks(words, V))
+    return as_operand(weights, V.width)
+
+
+@gluon.jit
+def _wait_for_values(
+    job: Job, walk: Walk, place: gl.tuple, number: gl.tensor, MODE: gl.constexpr, V: gl.constexpr
+) -> None:
+    job.v.wait(number)
+    # See Note [Padding]. NaN in it fails the first pass, which therefore needn't look.
+    if MODE == CAREFUL and (V.packed or V.key_mask):
+        if place[2]:
+            masking.clear_columns(job.v.tile(number), job.sizes, job.extras, walk, place[1], V)
 
 
 @gluon.jit
 def attend(
     job: Job,
-    work: Work,
+    walk: Walk,
     tiles_done: gl.tensor,
     number: gl.tensor,
     GROUP: gl.constexpr,
     MODE: gl.constexpr,
+    V: gl.constexpr,
 ) -> gl.tuple:
-    """The shifts, totals and weighted sums of one warpgroup's rows over some steps."""
-    WIDTH: gl.constexpr = job.v.slots.shape[4]
-    LAYOUT: gl.constexpr = accumulator_layout(WIDTH)
-    # Two warpgroups need to overlap their own softmax with their own products. Three keep the
-    # tensor cores busy by taking turns, and have no registers to spare.
-    OVERLAP: gl.constexpr = len(job.q) == 2
-    Q_IN_REGISTERS: gl.constexpr = OVERLAP and MODE == FIXED
-    headroom = 0.0
+    """The shifts, totals and weighted sums of one warpgroup's rows, over one step or more."""
+    # One or two warpgroups need to overlap their own softmax with their own products. Three keep
+    # the tensor cores busy by taking turns, and have no registers to spare.
+    OVERLAP: gl.constexpr = V.groups <= 2
+    Q_IN_REGISTERS: gl.constexpr = MODE == FIXED and has_room_for_q(V)
+    scale, headroom = job.extras.scale, 0.0
     if MODE == CAREFUL and job.v.slots.dtype == gl.bfloat16:
-        headroom = gl.ceil(gl.log2(job.keys.to(gl.float32))) + 1.0
+        headroom = gl.ceil(gl.log2(job.sizes.columns.to(gl.float32))) + 1.0
+    seed = gl.load(job.extras.seed) if V.dropout else 0
 
+    place = _place(job, walk, 0, V)
     job.q[GROUP].wait(tiles_done)
     q = job.q[GROUP].tile(tiles_done)
     if Q_IN_REGISTERS:
-        q = q.load(gl.DotOperandLayout(0, accumulator_layout(job.k.slots.shape[3]), 2))
+        q = q.load(gl.DotOperandLayout(0, accumulator_layout(V.columns), 2))
     job.k.wait(number)
-    scores = warpgroup_mma_wait(0, deps=[_start_scores(job, q, number)])
+    pending_scores = _start_scores(job, q, number, V)
+    words = _draw(job, seed, walk, place, GROUP, V)
+    scores = warpgroup_mma_wait(0, deps=[pending_scores])
     if Q_IN_REGISTERS:
         job.q[GROUP].release(tiles_done)
     job.k.release(number)
-    scores = _hide_tail(job, scores, work.first)
-    shift = softmax.row_shift(scores, job.scale, MODE)
-    weights = softmax.weigh(scores, shift, job.scale, headroom, MODE)
+    scores = _capped_and_masked(job, scores, walk, place, GROUP, V)
+    shift = softmax.row_shift(scores, scale, MODE)
+    only_edges = place[2]  # so some row may have seen nothing yet
+    weights = softmax.weigh(scores, shift, scale, headroom, MODE)
     totals = softmax.lane_sums(weights)
-    weighted = gl.zeros([ROWS, WIDTH], gl.float32, LAYOUT)
-    operand = _as_operand(job, weights, LAYOUT)  # Carried in fp32, the weights would spill.
-    job.v.wait(number)
+    weighted = accumulator(V.width)
+    operand = _survivors(job, weights, words, V)  # Carried in fp32, the weights would spill.
+    _wait_for_values(job, walk, place, number, MODE, V)
 
-    for step in range(work.first + 1, work.stop):
+    for step in range(1, walk.steps):
+        here = _place(job, walk, step, V)
         job.k.wait(number + 1)
-        wait_for_turn(GROUP)
-        pending_scores = _start_scores(job, q, number + 1)
+        if V.groups > 1:
+            wait_for_turn(GROUP)
+        next_scores = _start_scores(job, q, number + 1, V)
         pending_sums = warpgroup_mma(operand, job.v.tile(number), weighted, is_async=True)
-        give_turn((GROUP + 1) % len(job.q))
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        if V.groups > 1:
+            give_turn((GROUP + 1) % V.groups)
+        next_words = _draw(job, seed, walk, here, GROUP, V)
+        scores = warpgroup_mma_wait(1, deps=[next_scores])
         job.k.release(number + 1)
-        scores = _hide_tail(job, scores, step)
+        scores = _capped_and_masked(job, scores, walk, here, GROUP, V)
         if MODE != FIXED:
-            raised = gl.maximum(shift, softmax.row_shift(scores, job.scale, MODE))
-            decay = softmax.decay(shift, raised, job.scale, MODE)
+            raised = gl.maximum(shift, softmax.row_shift(scores, scale, MODE))
+            decay = softmax.decay(shift, raised, scale, MODE)
             totals = softmax.times_rows(totals, decay)
             shift = raised
-        fresh = softmax.weigh(scores, shift, job.scale, headroom, MODE)
+        elif not V.plain:
+            if only_edges:
+                shift = softmax.settled(shift, scores, scale)
+            only_edges &= here[2]
+        fresh = softmax.weigh(scores, shift, scale, headroom, MODE)
         totals += softmax.lane_sums(fresh)
         if OVERLAP:
             # ptxas lifts the wait for the sums above the softmax unless a branch lies between.
             # The wait for V is that branch, and the opaque move keeps the softmax in front of it.
-            totals = _opaque(totals)
-            job.v.wait(number + 1)
+            totals = opaque(totals)
+            _wait_for_values(job, walk, here, number + 1, MODE, V)
         weighted = warpgroup_mma_wait(0, deps=[pending_sums])
         job.v.release(number)
         if MODE != FIXED:
             weighted = softmax.times_rows(weighted, decay)
-        operand = _as_operand(job, fresh, LAYOUT)
+        operand = _survivors(job, fresh, next_words, V)
         if not OVERLAP:
-            job.v.wait(number + 1)
+            _wait_for_values(job, walk, here, number + 1, MODE, V)
         number += 1
 
     if not Q_IN_REGISTERS:
         job.q[GROUP].release(tiles_done)
-    pending_sums = warpgroup_mma(operand, job.v.tile(number), weighted, is_async=True)
-    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    last_sums = warpgroup_mma(operand, job.v.tile(number), weighted, is_async=True)
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     total = gl.convert_layout(gl.sum(totals, 1), ROW_LAYOUT)
     shift = gl.convert_layout(shift, ROW_LAYOUT)
     if MODE == CAREFUL:
-        shift = shift * job.scale + headroom
-    weighted = warpgroup_mma_wait(0, deps=[pending_sums])
+        shift = shift * scale + headroom
+    weighted = warpgroup_mma_wait(0, deps=[last_sums])
     job.v.release(number)
     return shift, total, weighted
 
@@ -181,47 +207,38 @@ def attend(
 @gluon.jit
 def store(
     job: Job,
-    tile: gl.tensor,
+    walk: Walk,
     shift: gl.tensor,
     total: gl.tensor,
     weighted: gl.tensor,
     GROUP: gl.constexpr,
     MODE: gl.constexpr,
+    V: gl.constexpr,
 ) -> None:
-    WIDTH: gl.constexpr = weighted.shape[1]
-    batch, head, first_query = _locate(job, tile)
-    batch, head = batch.to(gl.int64), head.to(gl.int64)
-    rows = first_query + GROUP * ROWS + gl.arange(0, ROWS, total.type.layout)
-    wanted = rows < job.queries
-    lse = job.lse + (batch * job.heads + head) * job.queries + rows
+    rows = walk.top + GROUP * ROWS + gl.arange(0, ROWS, total.type.layout)
+    wanted = (rows >= 0) & (rows < job.sizes.rows)
+    lse_at = (
+        job.lse + (walk.slot.to(gl.int64) * job.sizes.heads + walk.head) * job.sizes.rows + rows
+    )
     if MODE == CAREFUL:
-        first_try = gl.load(lse, wanted, 0.0, volatile=True)
+        first_try = gl.load(lse_at, wanted, 0.0, volatile=True)
         wanted = first_try != first_try
-    out = softmax.times_rows(weighted, 1.0 / total).to(job.out.dtype.element_ty)
-
-    # The four lanes of a row swap columns, so that each stores 16 bytes at once.
-    WIDE: gl.constexpr = _store_layout(WIDTH, out.dtype.primitive_bitwidth)
-    WIDE_ROWS: gl.constexpr = gl.SliceLayout(1, WIDE)
-    offsets = batch * job.out_strides[0] + head * job.out_strides[1]
-    offsets += gl.convert_layout(rows, WIDE_ROWS).to(gl.int64) * job.out_strides[2]
-    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, WIDE))
-    gl.store(
-        job.out + offsets[:, None] * WIDTH + columns[None, :],
-        gl.convert_layout(out, WIDE),
-        gl.convert_layout(wanted, WIDE_ROWS)[:, None],
-    )
-    gl.store(lse, (shift + gl.log2(total)) * 0.6931471805599453, wanted)
-
-
-@gluon.constexpr_function
-def _store_layout(width: int, bits: int) -> gl.DistributedLinearLayout:
-    run = 8 if bits == 16 else 2
-    columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
-    within, across = columns[: run.bit_length() - 1], columns[run.bit_length() - 1 :]
-    return gl.DistributedLinearLayout(
-        reg_bases=[*within, [8, 0], *across[2:]],
-        lane_bases=[*across[:2], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[ROWS.value, width],
-    )
+    lse = (shift + gl.log2(total)) * 0.6931471805599453
+    factor = gl.where(total == 0, 0.0, job.out.factor / total)
+    if V.merges_lse:
+        earlier_at, batch_stride, head_stride, row_stride = job.earlier_lse
+        earlier_at += walk.batch.to(gl.int64) * batch_stride + walk.head.to(gl.int64) * head_stride
+        earlier_at += rows * row_stride
+        earlier = gl.load(earlier_at, wanted & (walk.slot == walk.batch), float("-inf"))
+        lse, own_share, earlier_share = softmax.merged(lse, earlier)
+        factor *= own_share
+    out = softmax.times_rows(weighted, factor)
+    gl.store(lse_at, lse, wanted)
+    if V.merges_out:
+        if MODE != CAREFUL:  # The second pass will need what is there.
+            wanted &= total == total
+        out += softmax.times_rows(
+            load_rows(job.out, walk.batch, walk.head, rows, wanted, out), earlier_share
+        )
+        gl.store(earlier_at, lse, wanted)
+    store_rows(job.out, walk.slot, walk.head, rows, wanted, out)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ... import memory
 from ..call import Call
+from ..sizes import sizes_of
 from .passes import Tensors, key_pass, output_pass, portable_attention, query_pass
-from .tiles import Extras, Sizes, Strided, Variant
+from .tiles import Extras, Strided, Variant
 
 INTERPRETED = triton.knobs.runtime.interpret
 
@@ -71,17 +72,7 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
     batch, queries, heads, head_size = q.shape
     _, keys, kv_heads, value_size = v.shape
     by_keys = _PASSES[index] is key_pass
-    lo = -queries if call.lo is None else call.lo
-    hi = keys if call.hi is None else call.hi
-    sizes = Sizes(
-        *((keys, queries) if by_keys else (queries, keys)),
-        heads,
-        heads // kv_heads,
-        *((-hi, -lo) if by_keys else (lo, hi)),
-        call.first_head,
-        *((call.first_key, call.first_query) if by_keys else (call.first_query, call.first_key)),
-        call.dropout.threshold if call.dropout else 0,
-    )
+    sizes = sizes_of(q.shape, v.shape, call, by_keys)
 
     def like_scores(mask: Tensor | None) -> Any:
         if mask is None:

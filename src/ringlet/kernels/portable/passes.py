@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..sizes import Sizes
+from ..softcap import LOG2_E
 from . import tiles
-from .tiles import LOG2_E, Extras, Sizes, Strided
+from .tiles import Extras, Strided
 
 
 class Tensors(NamedTuple):

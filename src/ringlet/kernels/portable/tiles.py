@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 
 from ..dropout import ROUNDS
+from ..sizes import Sizes
+from ..softcap import tanh
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 _ROUNDS = tl.constexpr(ROUNDS)
 _FAR = tl.constexpr(2**30)
 
@@ -58,19 +59,6 @@ class Extras(NamedTuple):
     key_mask: Any  # Strided [batch, keys]
     mask: Any  # Strided [batch, heads, rows, columns]
     mask_grad: Any
-
-
-class Sizes(NamedTuple):
-    rows: Any
-    columns: Any
-    heads: Any
-    group: Any  # query heads for each K/V head
-    lo: Any  # the band of column - row
-    hi: Any
-    first_head: Any  # global positions of the corner
-    first_row: Any
-    first_column: Any
-    threshold: Any  # of dropout
 
 
 class Walk(NamedTuple):
@@ -273,17 +261,8 @@ def add_mask_gradient(
     addresses, inside = _mask_addresses(extras.mask_grad, batch, head, walk, left, wanted)
     if V.mask_grad_shared:  # One addition for each row would be slow, and its rounding would grow.
         d_scores = tl.sum(tl.where(inside, d_scores, 0.0), 0)[None, :]
-        inside = (walk.rows == walk.top)[:, None] & wanted[None, :]
+        inside = (walk.rows == tl.maximum(walk.top, 0))[:, None] & wanted[None, :]
     tl.atomic_add(addresses, d_scores, inside, sem="relaxed")
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    # The formula with exp loses its relative precision near 0, where the series takes over.
-    square = x * x
-    series = 62 / 2835 - square * (1382 / 155925)
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * series)))
-    return tl.where(square < 0.1, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
 
 
 @triton.jit
@@ -307,7 +286,7 @@ def scores_of(
     scores = product(own, other.T)
     slope = 1.0
     if V.softcap:
-        capped = _tanh(scores * (extras.scale / extras.softcap))
+        capped = tanh(scores * (extras.scale / extras.softcap))
         scores, slope = capped * extras.softcap, 1 - capped * capped
     elif V.added_mask:
         scores *= extras.scale

@@ -1,0 +1,96 @@
+"""Checking our kernels against `reference`, on a Triton that we haven't run on a GPU."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.call import Call
+from ..kernels.dropout import Dropout
+from ..packing import Packing
+from ..problem import Problem
+from .contract import MergingBackend
+from .reference import Reference
+
+# Ragged lengths, GQA, and more tiles than multiprocessors, so that the last ones are shared.
+_SAMPLE = {"batch": 1, "queries": 1700, "keys": 1100, "heads": 16, "kv_heads": 2}
+_WAY_OUT = "on this version of Triton; run `pip install triton==3.6.0`"
+
+
+class _CapturingError(Exception):
+    """The check can't read its result during a graph capture. Raising keeps this uncached."""
+
+
+def why_untrusted(backend: MergingBackend, problem: Problem) -> str | None:
+    """Checked once for each device, dtype, head size and set of options."""
+    try:
+        return _check(backend, replace(problem, **_SAMPLE))  # type: ignore[arg-type]
+    except _CapturingError:
+        return "it must be checked on this Triton first; make one call before the capture"
+
+
+@functools.cache
+def _check(backend: MergingBackend, sample: Problem) -> str | None:
+    if torch.cuda.is_current_stream_capturing():
+        raise _CapturingError
+    try:
+        with torch.no_grad():
+            errors = [
+                (found - expected).norm() / expected.norm()
+                for found, expected in _results(backend, sample)
+            ]
+            worst = torch.stack(errors).max().item()
+    except Exception as error:
+        return f"it fails to compile or launch ({type(error).__name__}) {_WAY_OUT}"
+    if worst < 2 * torch.finfo(sample.dtype).eps:
+        return None
+    return f"it fails its check against the reference (error {worst:.2g}) {_WAY_OUT}"
+
+
+def _results(backend: MergingBackend, sample: Problem) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pairs of what the kernel finds and what it should."""
+    generator = torch.Generator(sample.device).manual_seed(0)
+    q, dout, k, v = (
+        torch.randn(1, tokens, heads, size, generator=generator, device=sample.device).to(
+            sample.dtype
+        )
+        for tokens, heads in [(sample.queries, sample.heads), (sample.keys, sample.kv_heads)]
+        for size in (sample.head_size, sample.value_size)
+    )
+    call = _call_with_options(sample)
+    exact = replace(call, partial=True)
+    if "backward" in sample.features:
+        out, lse = Reference().forward(q, k, v, exact)
+        saved = dout, q, k, v, out.to(q.dtype), lse.masked_fill(lse == -torch.inf, torch.inf)
+        yield from zip(
+            backend.backward(*saved, call), Reference().backward(*saved, exact), strict=True
+        )
+
+    k[:, -1, 0] *= 300  # This key overflows the fixed shift in half of the heads.
+    expected, expected_lse = Reference().forward(q, k, v, exact)
+    out, lse = backend.forward(q, k, v, call)
+    yield out, expected
+    yield (lse - expected_lse).where(lse != expected_lse, 0).exp(), torch.ones_like(lse)
+    merged = torch.zeros_like(expected)  # as if as much weight had gone to values of 0
+    backend.forward_onto(q, k, v, exact, merged, expected_lse.clone())
+    yield 2 * merged, expected
+
+
+def _call_with_options(sample: Problem) -> Call:
+    def tensor(*values: int) -> Tensor:
+        return torch.tensor(values, device=sample.device)
+
+    wanted, keys = sample.features, torch.arange(sample.keys, device=sample.device)[None]
+    cuts = tensor(0, 500, sample.queries), tensor(0, 300, sample.keys)
+    return Call(
+        scale=sample.head_size**-0.5,
+        lo=-700 if "window" in wanted else None,
+        hi=0 if wanted & {"causal", "window"} else None,
+        softcap=5.0 if "softcap" in wanted else None,
+        key_mask=(keys < 200) | (keys > 450) if "key_mask" in wanted else None,
+        packing=Packing(*cuts, None, None) if "packed" in wanted else None,
+        dropout=Dropout(tensor(7), 26) if "dropout" in wanted else None,
+        deterministic="deterministic" in wanted,
+    )

@@ -1,0 +1,7 @@
+"""The host's side of the Hopper kernels. Tensors are [batch, tokens, heads, size], none empty."""
+
+from ..compat import TESTED_ON_GPU
+from .backward import backward
+from .forward import Earlier, forward
+
+__all__ = ["TESTED_ON_GPU", "Earlier", "backward", "forward"]

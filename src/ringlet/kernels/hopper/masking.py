@@ -1,0 +1,101 @@
+"""Hiding scores at the edges of a walk, and clearing the padding that tiles carry in."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from ..sizes import Sizes
+from .compat import sync_partition
+from .registers import ROWS, along, by_lane, opaque
+from .walk import Extras, Walk, lists_runs, row_ranges, run_record, shown_keys
+
+
+@gluon.jit
+def _bits_before(column: gl.tensor, lanes: gl.tensor) -> gl.tensor:
+    """A thread has one bit for each of its columns. Set the bits of those before this one."""
+    column = gl.maximum(column, 0)
+    count = (column >> 3) * 2 + gl.minimum(gl.maximum((column & 7) - 2 * lanes, 0), 2)
+    return gl.where(count < 32, (1 << (count & 31)) - 1, -1)
+
+
+@gluon.jit
+def hide(
+    scores: gl.tensor,
+    sizes: Sizes,
+    extras: Extras,
+    walk: Walk,
+    step: gl.tensor,
+    left: gl.tensor,
+    GROUP: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tensor:
+    """The scores of an edge, with -inf where they are hidden."""
+    # Without a side effect in the caller's branch, the compiler would mask at every step.
+    left = opaque(left)
+    split = by_lane(scores)
+    LAYOUT: gl.constexpr = split.type.layout
+    lanes = along(2, 4, LAYOUT)
+    if V.plain:
+        visible = _bits_before(walk.end - left, lanes)
+    else:
+        # If these rows were known before the loop, their ranges would take registers all along.
+        rows = opaque(walk.top) + GROUP * ROWS + along(0, ROWS, LAYOUT)
+        first, stop = row_ranges(sizes, extras, walk.batch, rows, V)
+        visible = _bits_before(stop - left, lanes) & ~_bits_before(first - left, lanes)
+    if lists_runs(V):
+        visible &= gl.load(run_record(extras, walk, step) + lanes)
+    bit = 1 << along(1, V.columns // 8, LAYOUT) * 2 + along(3, 2, LAYOUT)
+    split = gl.where(visible & bit != 0, split, float("-inf"))
+    return gl.convert_layout(split.reshape(scores.shape), scores.type.layout, assert_trivial=True)
+
+
+# Note [Padding]
+# Padding may hold NaN, which a weight of 0 doesn't hide, so it is cleared in shared memory.
+# Warpgroups may clear one tile at the same time, because they all write the same values.
+
+_BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_PART = gl.constexpr(32)  # rows at a time, to spare registers
+
+
+@gluon.jit
+def _keep_rows(part: gl.shared_memory_descriptor, wanted: gl.tensor) -> None:
+    values = part.load(_BY_ROW)
+    part.store(gl.where(wanted[:, None], values, gl.zeros_like(values)))
+
+
+@gluon.jit
+def clear_columns(
+    tile: gl.shared_memory_descriptor,
+    sizes: Sizes,
+    extras: Extras,
+    walk: Walk,
+    left: gl.tensor,
+    V: gl.constexpr,
+) -> None:
+    """In a step's tile, clear the tokens that lie past the walk or that the key mask hides."""
+    for first in gl.static_range(0, gl.constexpr(V.columns), _PART):
+        tokens = left + first + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
+        wanted = tokens < walk.end
+        if lists_runs(V):
+            wanted &= shown_keys(extras, walk.batch, tokens, sizes.columns)
+        _keep_rows(tile.slice(first, _PART), wanted)
+    fence_async_shared()
+    sync_partition()
+
+
+@gluon.jit
+def clear_rows(
+    tile: gl.shared_memory_descriptor,
+    sizes: Sizes,
+    extras: Extras,
+    walk: Walk,
+    GROUP: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    """In a program's own tile, clear this warpgroup's tokens that see nothing."""
+    for offset in gl.static_range(GROUP * ROWS, (GROUP + 1) * ROWS, _PART):
+        tokens = walk.top + offset + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
+        first, stop = row_ranges(sizes, extras, walk.batch, tokens, V)
+        _keep_rows(tile.slice(offset, _PART), first < stop)
+    fence_async_shared()
+    sync_partition()

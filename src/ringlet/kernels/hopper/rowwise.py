@@ -1,0 +1,121 @@
+"""The small kernels that run before and after the large ones, a few rows to a program."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from .results import UNIT, Result
+
+ROWS_AT_ONCE = tl.constexpr(32)
+
+
+@triton.jit
+def _pointers(
+    x: Result, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    offsets = batch.to(tl.int64) * x.strides[0] + head.to(tl.int64) * x.strides[2]
+    offsets += rows.to(tl.int64) * x.strides[1]
+    return x.data + offsets[:, None] * UNIT + columns[None, :]
+
+
+@triton.jit
+def _load(
+    x: Result,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, WIDTH)
+    wanted = real[:, None] & (columns < x.size * UNIT)[None, :]
+    return tl.load(_pointers(x, batch, head, rows, columns), wanted, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(
+    x: Result,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    columns = tl.arange(0, values.shape[1])
+    wanted = real[:, None] & (columns < x.size * UNIT)[None, :]
+    tl.store(_pointers(x, batch, head, rows, columns), values * x.factor, wanted)
+
+
+@triton.jit
+def before_backward(
+    out: Result,
+    dout: Result,
+    statistics: tl.tuple,
+    dq_sums: tl.tensor,
+    counts: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    padded_queries: tl.tensor,
+    WIDTH: tl.constexpr,
+    ADDS_DQ: tl.constexpr,
+) -> None:
+    """Compute delta, and clear the sums of dQ and the queues' counts."""
+    program, in_head = tl.program_id(0), tl.cdiv(padded_queries, ROWS_AT_ONCE)
+    head, rows = program // in_head, program % in_head * ROWS_AT_ONCE + tl.arange(0, ROWS_AT_ONCE)
+    offsets, real = head.to(tl.int64) * queries + rows, rows < queries
+    left = _load(out, head // heads, head % heads, rows, real, WIDTH)
+    right = _load(dout, head // heads, head % heads, rows, real, WIDTH)
+    padding = tl.load(statistics[0] + offsets, real) == float("inf")
+    tl.store(statistics[1] + offsets, tl.where(padding, 0.0, tl.sum(left * right, 1)), real)
+    if ADDS_DQ:
+        SIZE: tl.constexpr = ROWS_AT_ONCE * WIDTH
+        tl.store(dq_sums + program.to(tl.int64) * SIZE + tl.arange(0, SIZE), 0.0)
+    if program == 0:
+        tl.store(counts + tl.arange(0, 2), 0)
+
+
+@triton.jit
+def finish_dq(
+    dq_sums: tl.tensor,
+    dq: Result,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    padded_queries: tl.tensor,
+    skew: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Put 64 rows of `shared_dq`'s sums in order."""
+    program, in_head = tl.program_id(0), padded_queries // 64
+    head, rows = program // in_head, program % in_head * 64 - skew + tl.arange(0, 64)
+    sums = tl.load(dq_sums + program.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH))
+    sums = sums.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
+    _store(dq, head // heads, head % heads, rows, (rows >= 0) & (rows < queries), sums)
+
+
+@triton.jit
+def merge_splits(
+    parts: Result,
+    lse_parts: tl.tensor,
+    out: Result,
+    lse: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    splits: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Merge one query's results over runs of keys. Each run has its own set of batches."""
+    gdc_wait()  # It is launched while the forward kernel still runs.
+    program = tl.program_id(0)
+    batch, head, row = program // queries // heads, program // queries % heads, program % queries
+    batches = tl.num_programs(0) // queries // heads
+    runs, real = batch + batches * tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    own_lse = tl.load(lse_parts + (runs * heads + head) * queries + row, real, float("-inf"))
+    values = _load(parts, runs, head, row, real, WIDTH)
+    highest = tl.maximum(tl.max(own_lse, 0), -3.4e38)
+    weights = tl.exp(own_lse - highest)
+    total = tl.sum(weights, 0)
+    weights = tl.where(total == 0, 0.0, weights / total)
+    rows = row + tl.arange(0, 1)
+    _store(out, batch, head, rows, rows >= 0, tl.sum(values * weights[:, None], 0)[None, :])
+    tl.store(lse + program, highest + tl.log(total))
