@@ -69,6 +69,7 @@ def test_over_nccl(on_ranks, strategy):
         ("torch_efficient", "more_keys", "zigzag"),
         ("hopper", "packed", "zigzag"),
         ("hopper", "dropout", "zigzag"),
+        ("triton", "packed", "zigzag"),
         ("triton", "everything", "contiguous"),
     ]:
         case = Case(**options[option], **place, backend=backend, order=order)

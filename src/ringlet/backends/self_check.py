@@ -1,6 +1,7 @@
 """Checking our kernels against `reference`, on a Triton that we haven't run on a GPU."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -37,11 +38,7 @@ def _check(backend: MergingBackend, sample: Problem) -> str | None:
         raise _CapturingError
     try:
         with torch.no_grad():
-            errors = [
-                (found - expected).norm() / expected.norm()
-                for found, expected in _results(backend, sample)
-            ]
-            worst = torch.stack(errors).max().item()
+            worst = torch.stack(list(_errors(backend, sample))).max().item()
     except Exception as error:
         return f"it fails to compile or launch ({type(error).__name__}) {_WAY_OUT}"
     if worst < 2 * torch.finfo(sample.dtype).eps:
@@ -49,8 +46,13 @@ def _check(backend: MergingBackend, sample: Problem) -> str | None:
     return f"it fails its check against the reference (error {worst:.2g}) {_WAY_OUT}"
 
 
-def _results(backend: MergingBackend, sample: Problem) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pairs of what the kernel finds and what it should."""
+def _worst_row(found: Tensor, expected: Tensor) -> Tensor:
+    # Rows far below the usual size, such as those that see no key, have no relative precision.
+    return ((found - expected).norm(dim=3) / expected.norm(dim=3).clamp(min=0.1)).max()
+
+
+def _errors(backend: MergingBackend, sample: Problem) -> Iterator[Tensor]:
+    """The relative error of each result. A wrong LSE counts as an infinite one."""
     generator = torch.Generator(sample.device).manual_seed(0)
     q, dout, k, v = (
         torch.randn(1, tokens, heads, size, generator=generator, device=sample.device).to(
@@ -64,18 +66,19 @@ def _results(backend: MergingBackend, sample: Problem) -> Iterator[tuple[Tensor,
     if "backward" in sample.features:
         out, lse = Reference().forward(q, k, v, exact)
         saved = dout, q, k, v, out.to(q.dtype), lse.masked_fill(lse == -torch.inf, torch.inf)
-        yield from zip(
-            backend.backward(*saved, call), Reference().backward(*saved, exact), strict=True
-        )
+        gradients = backend.backward(*saved, call), Reference().backward(*saved, exact)
+        for found, expected in zip(*gradients, strict=True):
+            yield (found - expected).norm() / expected.norm()
 
     k[:, -1, 0] *= 300  # This key overflows the fixed shift in half of the heads.
     expected, expected_lse = Reference().forward(q, k, v, exact)
     out, lse = backend.forward(q, k, v, call)
-    yield out, expected
-    yield (lse - expected_lse).where(lse != expected_lse, 0).exp(), torch.ones_like(lse)
-    merged = torch.zeros_like(expected)  # as if as much weight had gone to values of 0
-    backend.forward_onto(q, k, v, exact, merged, expected_lse.clone())
-    yield 2 * merged, expected
+    # As if as much weight had gone to values of 0.
+    merged, merged_lse = torch.zeros_like(expected), expected_lse.clone()
+    backend.forward_onto(q, k, v, exact, merged, merged_lse)
+    for found, found_lse in [(out, lse), (2 * merged, merged_lse - math.log(2))]:
+        lse_is_right = found_lse.isclose(expected_lse, 1e-4, 1e-3).all()
+        yield _worst_row(found, expected).where(lse_is_right, torch.inf)
 
 
 def _call_with_options(sample: Problem) -> Call:
