@@ -47,12 +47,13 @@ def ring_peaks(degree: int, tokens: int, heads: int, device: str) -> tuple[float
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, bf16, 16 heads of size 128; MiB beyond q, k and v")
+    device, heads = ("cuda", 16) if torch.cuda.is_available() else ("cpu", 1)
+    print(f"{device}, heads {heads}, head size 128; MiB beyond q, k and v")
     print("ring  tokens  inference  training")
     by_degree = [(degree, 8192) for degree in (2, 4, 8, 16)]
     for degree, tokens in [*by_degree, (8, 1638), (8, 4096), (8, 16384)]:
-        inference, training = ring_peaks(degree, tokens, 16, "cuda")
-        print(f"{degree:4} {degree * tokens:7} {inference:10.0f} {training:9.0f}")
+        inference, training = ring_peaks(degree, tokens, heads, device)
+        print(f"{degree:4} {degree * tokens:7} {inference:10.1f} {training:9.1f}")
 
 
 if __name__ == "__main__":
