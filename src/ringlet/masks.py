@@ -78,15 +78,20 @@ def band(
     return Block(range(queries), range(keys), lo, hi).clip(range(queries), range(keys))
 
 
-def union(blocks: list[Block]) -> Block | None:
-    """The one block that equals these disjoint ones, if there is one."""
-    hull = Block(
+def hull(blocks: list[Block]) -> Block:
+    """The smallest block that holds all of these."""
+    return Block(
         range(min(b.queries.start for b in blocks), max(b.queries.stop for b in blocks)),
         range(min(b.keys.start for b in blocks), max(b.keys.stop for b in blocks)),
         min(b.lo for b in blocks),
         max(b.hi for b in blocks),
     )
-    return hull if hull.area == sum(b.area for b in blocks) else None
+
+
+def union(blocks: list[Block]) -> Block | None:
+    """The one block that equals these disjoint ones, if there is one."""
+    whole = hull(blocks)
+    return whole if whole.area == sum(b.area for b in blocks) else None
 
 
 def cut(block: Block, accepts: Callable[[Block], bool]) -> Iterator[Block]:

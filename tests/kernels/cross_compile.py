@@ -65,13 +65,15 @@ def hopper_kernels():
     for width, call, by_keys in [
         (128, Call(scale=1.0), True),
         (64, everything(), True),
-        (128, everything(), False),
+        (256, everything(), False),
     ]:
         variant = variant_for(width, call, by_keys)
         yield variant, binaries.backward(0, bf16, bf16, variant)
     yield "before_backward", binaries.before_backward(0, bf16, 128, True)
     yield "finish_dq", binaries.finish_dq(0, bf16, 128)
     yield "merge_splits", binaries.merge_splits(0, bf16, 128, 16)
+    yield "list_key_runs", binaries.list_key_runs(0, 128)
+    yield "packed_bounds", binaries.packed_bounds(0, torch.int32, torch.int64, 2, 3)
 
 
 def portable_kernel(index, dtype, size, call, tiling=None):

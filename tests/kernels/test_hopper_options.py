@@ -28,33 +28,24 @@ OPTIONS = options_for(777)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option(option, size, deterministic):
     Case(**OPTIONS[option], **PLACE, size=size, deterministic=deterministic).check()
 
 
 @pytest.mark.parametrize("option", ["full", "window", "packed", "everything"])
-def test_fp16_and_the_largest_head(option):
+def test_fp16(option):
     Case(**OPTIONS[option], **PLACE | {"dtype": torch.float16}, size=128).check()
-    Case(**OPTIONS[option], **PLACE, size=256, backward=False).check()
 
 
 @pytest.mark.parametrize(
     "sizes", [(8, 8), (40, 64), (72, 72), (96, 24), (192, 128), (64, 248)], ids=str
 )
 def test_head_sizes_that_do_not_fill_a_tile(sizes):
-    shape = {"size": sizes[0], "value_size": sizes[1], "backward": max(sizes) <= 128}
+    shape = {"size": sizes[0], "value_size": sizes[1]}
     for option in ("gqa", "causal"):
         Case(**OPTIONS[option], **PLACE, **shape).check()
-
-
-@pytest.mark.parametrize("size", [160, 256])
-def test_gradients_of_large_heads_are_left_to_another_backend(size):
-    for option in ("gqa", "causal"):
-        Case(**OPTIONS[option], **PLACE | {"backend": "auto"}, size=size).check()
-    x = noise(1, 9, 2, 256).cuda().bfloat16().requires_grad_()
-    assert "up to 128 with gradients, not 256" in ringlet.explain(x, x, x).passed_over["hopper"]
 
 
 LENGTHS = st.integers(2, 700) | st.sampled_from([63, 64, 65, 127, 128, 129, 192, 256])
@@ -63,7 +54,13 @@ SIDE = st.none() | st.integers(0, 400)
 
 @settings(max_examples=40)
 @given(
-    LENGTHS, LENGTHS, SIDE, SIDE, st.sampled_from([64, 128]), st.sampled_from([1, 3]), st.booleans()
+    LENGTHS,
+    LENGTHS,
+    SIDE,
+    SIDE,
+    st.sampled_from([64, 128, 256]),
+    st.sampled_from([1, 3]),
+    st.booleans(),
 )
 def test_any_band(queries, keys, left, right, size, kv_heads, deterministic):
     shape = {"batch": 2, "heads": 3, "kv_heads": kv_heads, "size": size}
@@ -71,9 +68,12 @@ def test_any_band(queries, keys, left, right, size, kv_heads, deterministic):
     Case(queries, keys, **shape, options=options, deterministic=deterministic, **PLACE).check()
 
 
-@pytest.mark.parametrize("option", ["causal", "key_mask", "packed", "sinks"])
-def test_more_tiles_than_multiprocessors(option):
-    arguments = options_for(1500)[option] | {"heads": 48, "kv_heads": 24, "size": 128}
+@pytest.mark.parametrize(
+    ("option", "size"),
+    [("causal", 128), ("key_mask", 128), ("packed", 128), ("sinks", 128), ("causal", 256)],
+)
+def test_more_tiles_than_multiprocessors(option, size):
+    arguments = options_for(1500)[option] | {"heads": 48, "kv_heads": 24, "size": size}
     if option == "sinks":
         arguments["options"] = {"sinks": noise(48)}
     Case(**arguments, **PLACE).check()
@@ -93,12 +93,13 @@ def test_blocks_at_odd_global_positions(option):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("size", [128, 256])
 @pytest.mark.parametrize("option", ["key_mask", "packed"])
-def test_nan_in_padding_stays_out(option, deterministic):
+def test_nan_in_padding_stays_out(option, size, deterministic):
     arguments = dict(OPTIONS[option])
     if option == "packed":
         arguments["options"] = {"cu_seqlens_q": offsets(0, 3, 300, 601)}
-    case = Case(**arguments, **PLACE, size=128)
+    case = Case(**arguments, **PLACE, size=size)
     given, dout, _ = case.tensors(case.dtype)
     shown = given.get("key_mask", torch.arange(777, device="cuda")[None] < 601)[:, :, None, None]
     for x in [given["k"], given["v"], *([given["q"], dout] if option == "packed" else [])]:

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 import ringlet
 from ringlet.masks import band
+from ringlet.parallel.pieces import Pieces
 from ringlet.parallel.placement import runs_by_rank
 from ringlet.parallel.plan import make_plan
 from tests.support import oracle
-from tests.support.cases import ALL_BACKENDS, Case, combine, noise
+from tests.support.cases import ALL_BACKENDS, Case, combine, each_option, noise, on
 from tests.support.threads import simulate
 
 
@@ -46,6 +47,23 @@ def test_a_block_that_no_later_rank_needs_is_not_sent(options, blocks_sent):
         return team.ring.elements_sent / (2 * x.numel())
 
     assert simulate(count, ring=4) == blocks_sent
+
+
+@pytest.mark.parametrize("option", ["causal", "window", "packed", "packed_cross"])
+@pytest.mark.parametrize("degrees", [(3, 1, "ring"), (2, 2, "ring"), (3, 1, "allgather")], ids=str)
+@pytest.mark.parametrize("place", [on("reference"), on("hopper")])
+def test_a_zigzag_step_is_one_call_of_our_kernels(place, degrees, option, monkeypatch):
+    calls_of, counts = Pieces._calls, []
+
+    def counted(*arguments):
+        calls = calls_of(*arguments)
+        counts.append(len(calls))
+        return calls
+
+    monkeypatch.setattr(Pieces, "_calls", counted)
+    case = Case(**each_option(tokens=601)[option], **place, order="zigzag")
+    case.check(simulate(case.run, *degrees))
+    assert max(counts) == 1
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -36,6 +36,7 @@ class Backend(ABC):
 
     name: str
     features: Set[str] = frozenset()
+    takes_tables = False  # it reads `call.packing` only as bounds: see Note [Block table]
 
     def why_unavailable(self) -> str | None:
         """Why this machine can't run the kernel at all, and how to get it."""

@@ -17,6 +17,7 @@ from .self_check import why_untrusted
 class Hopper(MergingBackend):
     name = "hopper"
     features = frozenset(FEATURES) - {"mask", "mask_grad"}
+    takes_tables = True
 
     def why_unavailable(self) -> str | None:
         if reason := why_no_nvidia_gpu():
@@ -34,13 +35,9 @@ class Hopper(MergingBackend):
             return reason
         if torch.cuda.get_device_capability(problem.device) != (9, 0):
             return f"it needs a Hopper GPU, and {problem.device} isn't one"
-        # Beyond 128, a warpgroup's registers can't hold both dK and dV.
-        largest, when = (128, " with gradients") if "backward" in problem.features else (256, "")
         for size in (problem.head_size, problem.value_size):
-            if size % 8 or size > largest:
-                return (
-                    f"it takes head sizes that are multiples of 8 up to {largest}{when}, not {size}"
-                )
+            if size % 8 or size > 256:
+                return f"it takes head sizes that are multiples of 8 up to 256, not {size}"
         return None if _host().TESTED_ON_GPU else why_untrusted(self, problem)
 
     def accepts(self, block: Block) -> bool:

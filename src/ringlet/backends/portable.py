@@ -16,6 +16,7 @@ from .contract import FEATURES, Backend, Gradients, why_not_ampere
 class Portable(Backend):
     name = "triton"
     features = frozenset(FEATURES)
+    takes_tables = True
 
     def why_unavailable(self) -> str | None:
         try:

@@ -16,6 +16,7 @@ _TILE = 512
 class Reference(Backend):
     name = "reference"
     features = frozenset(FEATURES)
+    takes_tables = True
 
     def accepts(self, block: Block) -> bool:
         return True

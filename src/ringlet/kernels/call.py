@@ -24,7 +24,7 @@ class Call:
     mask_grad: Tensor | None = None  # shaped like `mask`; backward adds to it
     packing: Packing | None = None
     dropout: Dropout | None = None
-    first_head: int = 0  # the corner's global position, for `packing` and `dropout`
+    first_head: int = 0  # the corner's position, as `packing` and `dropout` number it
     first_query: int = 0
     first_key: int = 0
     deterministic: bool = False

@@ -1,5 +1,6 @@
 """Running the pieces of a plan on a backend, with every option cut to fit each piece."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,7 @@ class Pieces:
         self, setup: Setup, inputs: Inputs, q: Tensor, mask_grad: Tensor | None = None
     ) -> None:
         self._backend, self._inputs, self._q = setup.backend, inputs, q
+        self._setup = setup
         self._heads = setup.heads[setup.team.ulysses.rank]
         self._masks = {"mask": inputs.mask, "mask_grad": mask_grad}
         self._call, self._sinks = setup.call, None
@@ -33,9 +35,7 @@ class Pieces:
             dropout = Dropout(seed, threshold_for(setup.options.dropout_p))
             self._call = replace(self._call, dropout=dropout)
         if inputs.cu_seqlens_q is not None and inputs.cu_seqlens_k is not None:
-            longest = setup.problem.queries + setup.problem.keys  # so that a window fits in int32
-            left, right = (side and min(side, longest) for side in setup.options.reach)
-            packing = Packing(inputs.cu_seqlens_q, inputs.cu_seqlens_k, left, right)
+            packing = Packing(inputs.cu_seqlens_q, inputs.cu_seqlens_k, *self._reach())
             self._call = replace(self._call, packing=packing)
 
     def forward(self, step: Step, k: Tensor, v: Tensor, merge: Merge) -> None:
@@ -84,13 +84,29 @@ class Pieces:
                 dk.add(keys, gradients[1])
         return [dk.total(), dv.total()]
 
+    def _reach(self) -> tuple[int | None, int | None]:
+        problem, (left, right) = self._setup.problem, self._setup.options.reach
+        longest = problem.queries + problem.keys  # so that a window fits in int32
+        return left and min(left, longest), right and min(right, longest)
+
+    @functools.cached_property
+    def _one_sequence(self) -> Packing:
+        """An unpacked call's band. Its offsets are made on the device, so that graphs hold them."""
+        problem = self._setup.problem
+        ends = torch.arange(2, device=problem.device, dtype=torch.int32)
+        keys = problem.queries if self._setup.options.top_left else problem.keys
+        return Packing(ends * problem.queries, ends * keys, *self._reach())
+
     def _calls(self, step: Step, partial: bool = False) -> list[tuple[range, range, Call]]:
         key_mask, calls = self._inputs.key_mask, []
         if key_mask is not None:
             key_mask = take(key_mask, 1, step.keys).expand(len(self._q), -1)
-        for block, query_shift, key_shift in step.pieces:
+        for block, query_shift, key_shift, is_table in step.pieces:
             queries, keys, *_ = block.moved(query_shift, key_shift)
             fields = band_of(block)
+            if is_table:
+                runs = {"query_runs": self._setup.plan.query_pool.runs, "key_runs": step.keys}
+                fields["packing"] = replace(self._call.packing or self._one_sequence, **runs)
             for name, mask in self._masks.items():
                 if mask is not None:
                     for dim, indices in enumerate([self._heads, queries, keys], 1):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..masks import Block, cut, union
+from ..masks import Block, cut, hull, union
 from .placement import Pool, Runs, end_to_end, pool
 
 
@@ -13,6 +13,7 @@ class Piece(NamedTuple):
     block: Block
     query_shift: int  # from those indices to global positions, if the plan is `positional`
     key_shift: int
+    is_table: bool = False  # it only encloses what is visible: see Note [Block table]
 
 
 class Step(NamedTuple):
@@ -40,15 +41,18 @@ def make_plan(
     ulysses_degree: int,
     *,
     allgather: bool = False,
+    ordered: bool = False,
     positional: bool = False,
+    tables: bool = False,
     accepts: Callable[[Block], bool] = lambda block: True,
 ) -> Plan:
     """`queries` and `keys` give every rank's positions.
 
-    `positional` means that the kernel reads global positions, so no block may span two runs.
+    `ordered` keeps tokens in the order of their positions. `positional` means that the kernel reads
+    those, so no block may span two runs. With `tables`, a step's blocks become one piece.
     """
     # Plain attention doesn't care about the order of its tokens, which saves a copy.
-    sort = positional or (visible is not None and not visible.is_full)
+    sort = ordered or positional or (visible is not None and not visible.is_full)
     groups = range(0, len(queries), ulysses_degree)
     query_pools = [pool(queries[first : first + ulysses_degree], sort) for first in groups]
     key_pools = [pool(keys[first : first + ulysses_degree], sort) for first in groups]
@@ -72,6 +76,8 @@ def make_plan(
         ]
     own = query_pools[ring_rank]
     steps = [Step(runs, _pieces(visible, own.runs, runs, positional, accepts)) for runs in held]
+    if tables:
+        steps = [step._replace(pieces=_as_table(step.pieces)) for step in steps]
     return Plan(own, key_pools[ring_rank], all_keys, steps, hops)
 
 
@@ -96,3 +102,9 @@ def _pieces(
     if pieces and not positional and (whole := union([piece.block for piece in pieces])):
         pieces = [Piece(whole, 0, 0)]
     return [piece._replace(block=part) for piece in pieces for part in cut(piece.block, accepts)]
+
+
+def _as_table(pieces: list[Piece]) -> list[Piece]:
+    if len(pieces) < 2:
+        return pieces
+    return [Piece(hull([piece.block for piece in pieces]), 0, 0, is_table=True)]

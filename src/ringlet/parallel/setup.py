@@ -62,7 +62,9 @@ def prepare(specs: Specs, options: Options) -> Setup:
         team.ring.rank,
         team.ulysses.size,
         allgather=team.rotate_method == "allgather",
-        positional=options.deterministic or bool(problem.features & _PER_TOKEN),
+        ordered=options.deterministic,
+        positional=bool(problem.features & _PER_TOKEN),
+        tables=backend.takes_tables and not problem.features & (_PER_TOKEN - {"packed"}),
         accepts=backend.accepts,
     )
     heads, kv_heads = split_heads(

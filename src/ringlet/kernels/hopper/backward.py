@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..sizes import Sizes
 from . import shared_dq, tickets
-from .gradients import Job, differentiate, load, store, takes_turns
+from .gradients import Job, differentiate, is_cramped, load, store, takes_turns
 from .pipeline import channel_from, give_turn
 from .registers import VECTOR, accumulator
 from .tickets import Queue
@@ -43,7 +43,7 @@ def _warpgroup(job: Job, GROUP: gl.constexpr, V: gl.constexpr) -> None:
             steps += walk.steps * job.span
         else:
             first, second = accumulator(V.width), accumulator(V.width)
-        store(job, walk, (first, second), GROUP)
+        store(job, walk, (second,) if V.skips_dk else (first, second), GROUP, V)
         items += 1
 
 
@@ -62,9 +62,15 @@ def hopper_attention_backward(
     extras: Extras,
     V: gl.constexpr,
 ) -> None:
+    own = (channel_from(first_own, 1, 2),)
+    if not V.skips_dk:
+        own += (channel_from(second_own, 1, 2),)  # type: ignore[assignment]
     job = Job(
-        (channel_from(first_own, 1, 2), channel_from(second_own, 1, 2)),
-        (channel_from(first_streamed, V.stages, 2), channel_from(second_streamed, V.stages, 2)),
+        own,
+        (
+            channel_from(first_streamed, V.stages, 2),
+            channel_from(second_streamed, 1 if is_cramped(V) else V.stages, 2),
+        ),
         statistics,
         (
             gl.allocate_shared_memory(gl.float32, [V.stages, V.columns], VECTOR),

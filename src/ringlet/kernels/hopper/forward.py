@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..sizes import Sizes
 from . import handoff, softmax, tickets
-from .pipeline import barriers, channel_from, give_turn
+from .pipeline import barriers, channel_from, follow_earlier_kernels, give_turn
 from .registers import ROWS, VECTOR, accumulator, accumulator_layout
 from .results import Result
 from .schedule import Schedule, Work
@@ -169,7 +169,8 @@ def _serve(
         else:
             total = gl.zeros_like(failures).to(gl.float32)
             shift, sums = total, accumulator(V.width)
-        store(job, walk, shift, total, sums, GROUP, MODE, V)
+        if (walk.steps > 0) | (not V.merges_out):
+            store(job, walk, shift, total, sums, GROUP, MODE, V)
         item += 1
     job.mail.tickets.release(item)
     return (item + 1, tiles, steps), failures
@@ -240,6 +241,7 @@ def hopper_attention_forward(
         order = (Schedule(*order), workspace.to(gl.pointer_type(gl.float32)))
     else:
         order = (Queue(workspace, *order),)
+    follow_earlier_kernels()
     if V.groups == 1:
         gl.warp_specialize(
             [

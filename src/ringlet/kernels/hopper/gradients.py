@@ -7,6 +7,9 @@ Rows are keys or queries, and the two passes mirror each other:
     queries   Q, dO       K, V             dQ = dS K
 
 Either way, the first of each pair give the scores S, and the second the weights' gradient dP.
+
+At width 256, the registers hold only one sum, so dK and dV get a pass each. Beside two own
+tiles, the second streamed tile then has room for only one slot, and is held briefly.
 """
 
 from typing import Any, NamedTuple
@@ -28,11 +31,11 @@ from .walk import Extras, Variant, Walk, is_edge, left_of, lists_runs
 class Job(NamedTuple):
     """What every partition of the kernel is given."""
 
-    own: Any  # two Channels
-    streamed: Any
+    own: Any  # two Channels, or one for dV alone
+    streamed: Any  # two Channels
     statistics: Any  # points to the LSE in base 2, and to delta = dO . O
     streamed_statistics: Any  # the same in shared memory, beside the first streamed tile
-    results: Any  # dK and dV, or dQ
+    results: Any  # one for each sum
     dq: Any  # a `SharedDq`, if the key pass adds to dQ
     span: Any  # the query heads that a tile of keys sums over
     sizes: Sizes
@@ -44,6 +47,16 @@ class Job(NamedTuple):
 def takes_turns(variant: Variant) -> bool:
     """Note [Taking turns] gains a tenth in this case, and loses up to as much in the others."""
     return variant.width == 64 and variant.adds_dq and not (variant.dropout or variant.softcap)
+
+
+@gluon.constexpr_function
+def sums_dv(variant: Variant) -> bool:
+    return variant.rows_are_keys and not variant.skips_dv
+
+
+@gluon.constexpr_function
+def is_cramped(variant: Variant) -> bool:
+    return variant.width == 256 and not variant.skips_dk
 
 
 @gluon.jit
@@ -83,7 +96,7 @@ def load(
         for side in gl.static_range(2):
             job.streamed[side].load(number, sources[2 + side], walk.batch, head, left)
         if index == 0:  # The last walk frees its own tiles later than a slot for this step.
-            for side in gl.static_range(2):
+            for side in gl.static_range(len(job.own)):
                 job.own[side].load(tiles_done, sources[side], walk.batch, own_head, walk.top)
         number += 1
 
@@ -92,7 +105,7 @@ def load(
 def _receive_own(
     job: Job, walk: Walk, tiles_done: gl.tensor, GROUP: gl.constexpr, V: gl.constexpr
 ) -> None:
-    for side in gl.static_range(2):
+    for side in gl.static_range(len(job.own)):
         job.own[side].wait(tiles_done)
         if V.packed or V.key_mask:
             if walk.inner_begin >= walk.inner_end:  # as it is if any row sees nothing
@@ -102,14 +115,20 @@ def _receive_own(
 
 @gluon.jit
 def _receive_step(
-    job: Job, walk: Walk, left: gl.tensor, edge: gl.tensor, number: gl.tensor, V: gl.constexpr
+    job: Job,
+    channels: gl.tuple,
+    walk: Walk,
+    left: gl.tensor,
+    edge: gl.tensor,
+    number: gl.tensor,
+    V: gl.constexpr,
 ) -> None:
-    for side in gl.static_range(2):
-        job.streamed[side].wait(number)
+    for side in gl.static_range(len(channels)):
+        channels[side].wait(number)
     if V.packed or lists_runs(V):
         if edge if lists_runs(V) else left + V.columns > walk.end:
-            for side in gl.static_range(2):
-                tile = job.streamed[side].tile(number)
+            for side in gl.static_range(len(channels)):
+                tile = channels[side].tile(number)
                 masking.clear_columns(tile, job.sizes, job.extras, walk, left, V)
 
 
@@ -162,7 +181,7 @@ def differentiate(
     GROUP: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
-    """One warpgroup's two sums, over one step or more. The query pass leaves the second at 0."""
+    """One warpgroup's two sums, over one step or more. Those that it skips stay 0."""
     extras, sizes = job.extras, job.sizes
     HALF: gl.constexpr = job.own[0].slots.dtype
     seed = gl.load(extras.seed) if V.dropout else 0
@@ -172,18 +191,22 @@ def differentiate(
     _receive_own(job, walk, tiles_done, GROUP, V)
     first_sum, second_sum = accumulator(V.width), accumulator(V.width)
     head, step, last_part = walk.head * job.span, gl.to_tensor(0), -1 - gl.program_id(0)
+    at_once = (job.streamed[0],) if is_cramped(V) else job.streamed
 
     for _ in range(walk.steps * job.span):
         left = left_of(extras, walk, step, V)
         edge = is_edge(extras, walk, step, left, V)
-        _receive_step(job, walk, left, edge, number, V)
+        _receive_step(job, at_once, walk, left, edge, number, V)
         if takes_turns(V):
             wait_for_turn(GROUP)
         pending_scores = _start_product(job, number, 0, GROUP, V)
-        pending_d_weights = _start_product(job, number, 1, GROUP, V)
+        if is_cramped(V):
+            _receive_step(job, (job.streamed[1],), walk, left, edge, number, V)
+        if not V.skips_dk:
+            pending_d_weights = _start_product(job, number, 1, GROUP, V)
         words = dropout.draw(seed, sizes, walk, head, left, GROUP, V) if V.dropout else 0
 
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        scores = warpgroup_mma_wait(0 if V.skips_dk else 1, deps=[pending_scores])
         if V.softcap:
             scores = tanh(scores * extras.before_tanh)
         if edge:
@@ -195,37 +218,44 @@ def differentiate(
         if V.softcap:
             weights *= gl.maximum(1 - scores * scores, 0.0)
 
-        d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
-        if V.dropout:
-            d_weights = dropout.drop(d_weights, dropout.masks(words, V)) * extras.rescale
-        d_scores = (weights * (d_weights - _statistic(job, of_rows, number, 1, V))).to(HALF)
+        if not V.skips_dk:
+            d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+            if is_cramped(V):
+                job.streamed[1].release(number)
+            if V.dropout:
+                d_weights = dropout.drop(d_weights, dropout.masks(words, V)) * extras.rescale
+            d_scores = (weights * (d_weights - _statistic(job, of_rows, number, 1, V))).to(HALF)
         if takes_turns(V):
             give_turn(1 - GROUP)
 
         if V.adds_dq:
             pending_dq = shared_dq.start(job.dq, _own_tile(job, number, 0), number - 1, GROUP, V)
-        if V.rows_are_keys:
+        if sums_dv(V):
             pending_second = _start_sum(job, survivors, second_sum, number, 1)
-        pending_first = _start_sum(job, d_scores, first_sum, number, 0)
+        if not V.skips_dk:
+            pending_first = _start_sum(job, d_scores, first_sum, number, 0)
         if V.adds_dq:
             shared_dq.write(job.dq, d_scores, number, GROUP)
             dq = warpgroup_mma_wait(2, deps=[pending_dq])
             job.dq.d_scores.publish(number)
             shared_dq.add(job.dq, dq, last_part)
             last_part = shared_dq.part_of(sizes, walk, head, left, GROUP, V)
-        if V.rows_are_keys:
+        if V.skips_dk:
+            second_sum = warpgroup_mma_wait(0, deps=[pending_second])
+        elif sums_dv(V):
             first_sum, second_sum = warpgroup_mma_wait(0, deps=[pending_first, pending_second])
         else:
             first_sum = warpgroup_mma_wait(0, deps=[pending_first])
-        for side in gl.static_range(2):
-            job.streamed[side].release(number)
+        for side in gl.static_range(len(at_once)):
+            at_once[side].release(number)
         number += 1
         step += 1
         if V.rows_are_keys:
             head += (step == walk.steps).to(gl.int32)
             step = gl.where(step == walk.steps, 0, step)
 
-    job.own[1].release(tiles_done)
+    if not V.skips_dk:
+        job.own[1].release(tiles_done)
     if V.adds_dq:
         pending_dq = shared_dq.start(job.dq, _own_tile(job, number, 0), number - 1, GROUP, V)
         dq = warpgroup_mma_wait(0, deps=[pending_dq])
@@ -236,9 +266,10 @@ def differentiate(
 
 
 @gluon.jit
-def store(job: Job, walk: Walk, sums: gl.tuple, GROUP: gl.constexpr) -> None:
+def store(job: Job, walk: Walk, sums: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr) -> None:
     rows = walk.top + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, sums[0].type.layout))
     wanted = (rows >= 0) & (rows < job.sizes.rows)
     for side in gl.static_range(len(job.results)):
         result = job.results[side]
-        store_rows(result, walk.batch, walk.head, rows, wanted, sums[side] * result.factor)
+        gradient = sums[side] * result.factor
+        store_rows(result, walk.batch, walk.head, rows, wanted, gradient, is_cramped(V))

@@ -85,12 +85,12 @@ class Channel:
         tma_load(source, [batch, head, row, 0], filled, self.slot(number))
 
     @gluon.jit
-    def wait(self, number: gl.tensor, wanted: gl.tensor = True) -> None:
-        mbarrier.wait(self.filled.index(self.index(number)), self._phase(number), wanted)
+    def wait(self, number: gl.tensor) -> None:
+        mbarrier.wait(self.filled.index(self.index(number)), self._phase(number))
 
     @gluon.jit
-    def release(self, number: gl.tensor, wanted: gl.tensor = True) -> None:
-        mbarrier.arrive(self.freed.index(self.index(number)), pred=wanted)
+    def release(self, number: gl.tensor) -> None:
+        mbarrier.arrive(self.freed.index(self.index(number)))
 
 
 @gluon.jit
@@ -108,6 +108,13 @@ def channel_from(
         source.dtype, [slots] + source.block_type.shape, source.layout
     )
     return open_channel(memory, 1, readers)
+
+
+@gluon.jit
+def follow_earlier_kernels() -> None:
+    """For a kernel that may start before they end. It may touch global memory only after this."""
+    both: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+    gl.inline_asm_elementwise(both, "=r", [], gl.int32, False, 1)
 
 
 # Note [Taking turns]

@@ -18,9 +18,9 @@ class Result(NamedTuple):
 
 
 @gluon.constexpr_function
-def _wide_layout(width: int, bits: int) -> gl.DistributedLinearLayout:
-    """The four lanes of a row swap columns, so that each stores 16 bytes at once."""
-    run = 8 if bits == 16 else 2
+def _wide_layout(width: int, swap: bool) -> gl.DistributedLinearLayout:
+    """The four lanes of a row may swap 16-bit columns, so that each stores 16 bytes at once."""
+    run = 8 if swap else 2
     columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
     within, across = columns[: run.bit_length() - 1], columns[run.bit_length() - 1 :]
     return gl.DistributedLinearLayout(
@@ -40,8 +40,9 @@ def _places(
     rows: gl.tensor,
     wanted: gl.tensor,
     WIDTH: gl.constexpr,
+    SWAP: gl.constexpr,
 ) -> gl.tuple:
-    WIDE: gl.constexpr = _wide_layout(WIDTH, result.data.dtype.element_ty.primitive_bitwidth)
+    WIDE: gl.constexpr = _wide_layout(WIDTH, SWAP)
     WIDE_ROWS: gl.constexpr = gl.SliceLayout(1, WIDE)
     offsets = batch.to(gl.int64) * result.strides[0] + head.to(gl.int64) * result.strides[2]
     offsets += gl.convert_layout(rows, WIDE_ROWS).to(gl.int64) * result.strides[1]
@@ -58,8 +59,10 @@ def store_rows(
     rows: gl.tensor,
     wanted: gl.tensor,
     values: gl.tensor,
+    CRAMPED: gl.constexpr = False,  # no shared memory is left to swap through
 ) -> None:
-    pointers, wanted = _places(result, batch, head, rows, wanted, values.shape[1])
+    SWAP: gl.constexpr = result.data.dtype.element_ty != gl.float32 and not CRAMPED
+    pointers, wanted = _places(result, batch, head, rows, wanted, values.shape[1], SWAP)
     values = values.to(result.data.dtype.element_ty)
     gl.store(pointers, gl.convert_layout(values, pointers.type.layout), wanted)
 
@@ -73,5 +76,5 @@ def load_rows(
     wanted: gl.tensor,
     like: gl.tensor,
 ) -> gl.tensor:
-    pointers, wanted = _places(result, batch, head, rows, wanted, like.shape[1])
+    pointers, wanted = _places(result, batch, head, rows, wanted, like.shape[1], False)
     return gl.convert_layout(gl.load(pointers, wanted, 0.0), like.type.layout)

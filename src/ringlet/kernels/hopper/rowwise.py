@@ -71,7 +71,7 @@ def before_backward(
         SIZE: tl.constexpr = ROWS_AT_ONCE * WIDTH
         tl.store(dq_sums + program.to(tl.int64) * SIZE + tl.arange(0, SIZE), 0.0)
     if program == 0:
-        tl.store(counts + tl.arange(0, 2), 0)
+        tl.store(counts + tl.arange(0, 4), 0)
 
 
 @triton.jit

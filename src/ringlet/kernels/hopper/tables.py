@@ -1,12 +1,7 @@
 """Small kernels that turn a key mask and packed lengths into tables, on the device."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from ...packing import Packing
-from ..sizes import Sizes
 
 # A record starts with a word for each of a row's four lanes, with a bit for each of its columns.
 RECORD = tl.constexpr(8)
@@ -14,18 +9,21 @@ LEFT = tl.constexpr(4)
 PARTLY_HIDDEN = tl.constexpr(5)
 BEFORE = tl.constexpr(6)
 
-_NO_LIMIT = 2**30
 
-
-@triton.jit(do_not_specialize=["keys", "skew", "runs"], do_not_specialize_on_alignment=["key_mask"])
-def _list_key_runs(
+@triton.jit
+def list_key_runs(
     key_mask: tl.tensor,
     table: tl.tensor,
-    keys: tl.int32,
-    skew: tl.int32,
-    runs: tl.int32,
+    keys: tl.tensor,
+    skew: tl.tensor,
+    runs: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Fill [batch, runs + 1, RECORD], for the runs of `COLUMNS` keys from key `-skew`.
+
+    Record i describes the i-th run that has a visible key, except that its field BEFORE is the
+    number of such runs before run i.
+    """
     key_mask += tl.program_id(0).to(tl.int64) * keys
     table += tl.program_id(0) * (runs + 1) * RECORD
     lanes, bits = tl.arange(0, 4)[None, :], tl.arange(0, COLUMNS // 4)[None, None, :]
@@ -46,45 +44,33 @@ def _list_key_runs(
         tl.store(record + PARTLY_HIDDEN, COLUMNS - count, count > 0)
 
 
-def list_key_runs(key_mask: Tensor, columns: int, skew: int) -> Tensor:
-    """int32 [batch, runs + 1, RECORD], for the runs of `columns` keys from key `-skew`.
-
-    Record i describes the i-th run that has a visible key, except that its field BEFORE is the
-    number of such runs before run i.
-    """
-    batch, keys = key_mask.shape
-    runs = -(-(keys + skew) // columns)
-    table = key_mask.new_empty(batch, runs + 1, RECORD.value, dtype=torch.int32)
-    _list_key_runs[batch,](key_mask, table, keys, skew, runs, columns, num_warps=8)
-    return table
+@triton.jit
+def _stored_before(position: tl.tensor, runs: tl.tuple) -> tl.tensor:
+    count = tl.zeros_like(position)
+    for run in tl.static_range(len(runs)):
+        count += tl.minimum(tl.maximum(position, runs[run][0]), runs[run][1]) - runs[run][0]
+    return count
 
 
-@triton.jit(
-    do_not_specialize=[
-        "sequences",
-        "depth",
-        "rows",
-        "first_row",
-        "first_column",
-        "before",
-        "after",
-    ],
-    do_not_specialize_on_alignment=["own", "other"],
-)
-def _packed_bounds(
+@triton.jit
+def packed_bounds(
     own: tl.tensor,
     other: tl.tensor,
     bounds: tl.tensor,
-    sequences: tl.int32,
-    depth: tl.int32,
-    rows: tl.int32,
-    first_row: tl.int32,
-    first_column: tl.int32,
-    before: tl.int32,
-    after: tl.int32,
+    sequences: tl.tensor,
+    depth: tl.tensor,
+    rows: tl.tensor,
+    corner: tl.tuple,
+    reach: tl.tuple,
+    row_runs: tl.tuple,
+    column_runs: tl.tuple,
 ) -> None:
+    """`Packing.key_bounds`, counted from the block's corner. A run is a start and a stop."""
     row = tl.program_id(0) * 128 + tl.arange(0, 128)
-    position = first_row + row
+    position = corner[0] + row_runs[0][0] + row
+    for run in tl.static_range(1, len(row_runs)):
+        gap = row_runs[run][0] - row_runs[run - 1][1]
+        position += tl.where(position >= row_runs[run - 1][1], gap, 0)
     sequence = tl.zeros([128], tl.int32)  # the last one that starts at or before the position
     for level in range(depth):
         later = tl.minimum(sequence + (1 << (depth - 1 - level)), sequences)
@@ -92,18 +78,6 @@ def _packed_bounds(
     following = tl.minimum(sequence + 1, sequences)  # so that padding gets an empty range
     start, stop = tl.load(other + sequence), tl.load(other + following)
     diagonal = position + (stop - tl.load(own + following))
-    tl.store(bounds + row, tl.maximum(start, diagonal - before) - first_column, row < rows)
-    tl.store(bounds + rows + row, tl.minimum(stop, diagonal + after + 1) - first_column, row < rows)
-
-
-def packed_bounds(packing: Packing, sizes: Sizes, by_keys: bool) -> Tensor:
-    """`Packing.key_bounds` or `query_bounds`, counted from the block's corner, in one launch."""
-    order = -1 if by_keys else 1
-    own, other = (packing.cu_seqlens_q.contiguous(), packing.cu_seqlens_k.contiguous())[::order]
-    reach = [_NO_LIMIT if side is None else side for side in (packing.left, packing.right)[::order]]
-    bounds, sequences = own.new_empty(2, sizes.rows, dtype=torch.int32), len(own) - 1
-    corner = sizes.first_row, sizes.first_column
-    _packed_bounds[-(-sizes.rows // 128),](
-        own, other, bounds, sequences, sequences.bit_length(), sizes.rows, *corner, *reach
-    )
-    return bounds
+    start, stop = tl.maximum(start, diagonal - reach[0]), tl.minimum(stop, diagonal + reach[1] + 1)
+    tl.store(bounds + row, _stored_before(start, column_runs) - corner[1], row < rows)
+    tl.store(bounds + rows + row, _stored_before(stop, column_runs) - corner[1], row < rows)

@@ -33,6 +33,8 @@ class Variant:
     plain: bool = False  # a forward with no option at all
     rows_are_keys: bool = False
     adds_dq: bool = False  # see `shared_dq`
+    skips_dk: bool = False  # see `gradients`
+    skips_dv: bool = False
     merges_lse: bool = False  # see `host.forward.Earlier`
     merges_out: bool = False
     packed: bool = False
@@ -70,10 +72,15 @@ def lists_runs(variant: Variant) -> bool:
     return variant.key_mask and not variant.rows_are_keys
 
 
+@gluon.constexpr_function
+def skew_mask(variant: Variant) -> int:
+    return 15 if variant.dropout else 0
+
+
 @gluon.jit
 def skew(first: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """Tiles start this far before 0, so that they hold whole patches of dropout bits."""
-    return first & 15 if V.dropout else 0
+    return first & skew_mask(V)
 
 
 @gluon.jit
@@ -116,7 +123,7 @@ def plan_walk(
         inner_begin = gl.maximum(inner_begin, gl.max(first, 0))
         inner_end = gl.minimum(inner_end, gl.min(stop, 0))
 
-    ALIGN: gl.constexpr = V.columns if lists_runs(V) or V.adds_dq else 16 if V.dropout else 1
+    ALIGN: gl.constexpr = V.columns if lists_runs(V) or V.adds_dq else skew_mask(V) + 1
     before = skew(sizes.first_column, V)
     start = (gl.minimum(begin, end) + before) // ALIGN * ALIGN
     steps = gl.where(begin < end, gl.cdiv(end + before - start, V.columns), 0)

@@ -55,7 +55,7 @@ class Extras(NamedTuple):
     softcap: Any
     rescale: Any  # of the weights that dropout keeps
     seed: Any
-    bounds: Any  # int32 [2, rows], in global positions
+    bounds: Any  # int32 [2, rows], as `Packing` numbers the columns
     key_mask: Any  # Strided [batch, keys]
     mask: Any  # Strided [batch, heads, rows, columns]
     mask_grad: Any

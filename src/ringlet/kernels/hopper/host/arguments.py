@@ -13,8 +13,8 @@ from ...softcap import LOG2_E
 from ..compat import BareDescriptor
 from ..registers import ROWS
 from ..results import UNIT, Result
-from ..tables import list_key_runs, packed_bounds
-from ..walk import Extras, Variant
+from ..walk import Extras, Variant, skew_mask
+from .tables import list_key_runs, packed_bounds
 
 # An H100's L2 is two halves of 25 MiB, each of which caches what its own multiprocessors read.
 _CACHED_BYTES = 16 * 2**20
@@ -66,8 +66,7 @@ def result(x: Tensor, factor: float = 1.0) -> Result:
 
 
 def skew(first: int, variant: Variant) -> int:
-    """As `walk.skew`."""
-    return first % 16 if variant.dropout else 0
+    return first & skew_mask.fn(variant)
 
 
 def tiles_in_head(sizes: Sizes, variant: Variant) -> int:
@@ -92,12 +91,13 @@ def extras_for(call: Call, sizes: Sizes, variant: Variant) -> Extras:
         key_mask = call.key_mask.contiguous().view(torch.uint8)
         if not variant.rows_are_keys:
             key_runs = list_key_runs(key_mask, variant.columns, skew(call.first_key, variant))
+    packing = call.packing.transposed() if call.packing and variant.rows_are_keys else call.packing
     return Extras(
         (call.softcap or call.scale) * LOG2_E.value,
         call.scale / (call.softcap or 1),
         call.dropout.rescale if call.dropout else 1.0,
         call.dropout.seed if call.dropout else 0,
-        packed_bounds(call.packing, sizes, variant.rows_are_keys) if call.packing else 0,
+        packed_bounds(packing, sizes) if packing else 0,
         key_mask,
         key_runs,
     )

@@ -1,5 +1,6 @@
-"""Launching the backward kernel, once for keys, and in deterministic mode once more for queries."""
+"""Launching the backward kernel for keys, and unless that adds up dQ too, again for queries."""
 
+import dataclasses
 import math
 
 import torch
@@ -23,14 +24,14 @@ _SUMMING_COST = 8
 def variant_for(width: int, call: Call, by_keys: bool) -> Variant:
     """Steps are as wide as the registers allow, beside one sum or two."""
     busy = call.softcap is not None or call.dropout is not None
-    columns = 64 if width == 128 and (by_keys or busy) else 128
+    columns = 64 if width == 256 or (width == 128 and (by_keys or busy)) else 128
     return Variant(
         width,
         groups=2,
         columns=columns,
-        stages=2 if columns == width == 128 else 3,
+        stages=2 if columns * width == 128 * 128 else 3,
         rows_are_keys=by_keys,
-        adds_dq=by_keys and not call.deterministic,
+        adds_dq=by_keys and width < 256 and not call.deterministic,
         **dict.fromkeys(arguments.options_of(call), True),
     )
 
@@ -67,7 +68,7 @@ class _Backward:
         self.device, self.width = q.get_device(), arguments.width_for(q.shape[3], v.shape[3])
         self.dtype = torch.float32 if call.partial else q.dtype
         self.statistics = lse, torch.empty_like(lse)
-        self.counts = q.new_empty(2, dtype=torch.int32)
+        self.counts = q.new_empty(4, dtype=torch.int32)  # one for each launch's queue
         self.dq_sums: Tensor | int = 0
 
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -92,7 +93,7 @@ class _Backward:
                 self.dq_sums, result(dq, call.scale), heads, queries, padded, skew, width
             )
         else:
-            self._launch(variant_for(width, call, by_keys=False), [dq], span=1)
+            self._launch(variant_for(width, call, by_keys=False), [dq], [call.scale], span=1)
         return dq, dk, dv
 
     def _key_pass(self, variant: Variant) -> list[Tensor]:
@@ -111,10 +112,19 @@ class _Backward:
             )
             for x in (self.k, self.v)
         ]
-        self._launch(variant, gradients, span)
+        factors = [self.call.scale, self.call.dropout.rescale if self.call.dropout else 1.0]
+        if self.width < 256:
+            self._launch(variant, gradients, factors, span)
+        else:
+            dk_alone = dataclasses.replace(variant, skips_dv=True)
+            self._launch(dk_alone, gradients[:1], factors[:1], span)
+            dv_alone = dataclasses.replace(variant, skips_dk=True)
+            self._launch(dv_alone, gradients[1:], factors[1:], span)
         return gradients if parts == 1 else [x.unflatten(2, (-1, parts)).sum(3) for x in gradients]
 
-    def _launch(self, variant: Variant, gradients: list[Tensor], span: int) -> None:
+    def _launch(
+        self, variant: Variant, gradients: list[Tensor], factors: list[float], span: int
+    ) -> None:
         call, by_keys = self.call, variant.rows_are_keys
         sizes = sizes_of(self.q.shape, self.k.shape, call, by_keys)
         extras = arguments.extras_for(call, sizes, variant)
@@ -124,7 +134,7 @@ class _Backward:
             span * (4 + 4 * variant.adds_dq) if by_keys else 4 / sizes.group
         )
         section = arguments.section_for(sizes, variant, streamed_bytes)
-        count = self.counts.data_ptr() + by_keys * self.counts.itemsize
+        count = self.counts.data_ptr() + (by_keys + variant.skips_dk) * self.counts.itemsize
         pairs = (
             [self.k, self.v, self.q, self.dout] if by_keys else [self.q, self.dout, self.k, self.v]
         )
@@ -132,7 +142,7 @@ class _Backward:
         starter(kernel, self.device, min(tiles, arguments.multiprocessors(self.device)))(
             *map(descriptor, pairs),
             self.statistics,
-            tuple(map(result, gradients, (call.scale, extras.rescale))),
+            tuple(map(result, gradients, factors)),
             self.dq_sums,
             span,
             Queue(count, tiles, heads, section, 1),

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...sizes import Sizes
-from .. import rowwise
+from .. import rowwise, tables
 from ..backward import hopper_attention_backward
 from ..forward import hopper_attention_forward
 from ..registers import ROWS
@@ -44,8 +44,8 @@ def _result(dtype: torch.dtype) -> Result:
 
 
 def _sizes_and_extras() -> tuple[Sizes, Extras]:
-    tables = map(_unaligned, (torch.int64, torch.int32, torch.uint8, torch.int32))
-    return Sizes._make([_INT] * len(Sizes._fields)), Extras(1.0, 1.0, 1.0, *tables)
+    pointers = map(_unaligned, (torch.int64, torch.int32, torch.uint8, torch.int32))
+    return Sizes._make([_INT] * len(Sizes._fields)), Extras(1.0, 1.0, 1.0, *pointers)
 
 
 def _statistics() -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +53,7 @@ def _statistics() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _compile(kernel: Any, *examples: Any, **options: Any) -> Any:
-    return kernel.warmup(*examples, grid=(1,), num_warps=4, enable_fp_fusion=True, **options)
+    return kernel.warmup(*examples, grid=(1,), enable_fp_fusion=True, **{"num_warps": 4} | options)
 
 
 @functools.cache
@@ -70,6 +70,7 @@ def forward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: Va
         *_sizes_and_extras(),
         variant,
         maxnreg={1: 144, 2: 168, 3: 128}[variant.groups],
+        launch_pdl=True,
     )
 
 
@@ -80,7 +81,7 @@ def backward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: V
         hopper_attention_backward,
         *(_descriptor(dtype, rows, variant.width) for rows in heights),
         _statistics(),
-        (_result(out_dtype),) * (1 + variant.rows_are_keys),
+        (_result(out_dtype),) * (1 + (variant.rows_are_keys and variant.width < 256)),
         _aligned(torch.float32),
         _INT,
         Queue(_unaligned(torch.int32), *[_INT] * 4),
@@ -107,3 +108,18 @@ def merge_splits(device: int, dtype: torch.dtype, width: int, splits: int) -> An
     lse = _unaligned(torch.float32)
     tensors = _result(torch.float32), lse, _result(dtype), lse
     return _compile(rowwise.merge_splits, *tensors, *[_INT] * 3, width, splits, launch_pdl=True)
+
+
+@functools.cache
+def list_key_runs(device: int, columns: int) -> Any:
+    tensors = _unaligned(torch.uint8), _aligned(torch.int32)
+    return _compile(tables.list_key_runs, *tensors, *[_INT] * 3, columns, num_warps=8)
+
+
+@functools.cache
+def packed_bounds(
+    device: int, own: torch.dtype, other: torch.dtype, row_runs: int, column_runs: int
+) -> Any:
+    tensors, pair = map(_unaligned, (own, other, torch.int32)), (_INT, _INT)
+    runs = (pair,) * row_runs, (pair,) * column_runs
+    return _compile(tables.packed_bounds, *tensors, *[_INT] * 3, pair, pair, *runs)
