@@ -13,6 +13,7 @@ from benchmarks.peak_memory import peak_mib
 from tests.support.cases import GPU, OURS, Case, noise, offsets, probe
 
 X = noise(1, 6, 2, 8)
+FP8 = dict.fromkeys("qkv", X.to(torch.float8_e4m3fn))
 PACKED = {"q": X[0], "k": X[0], "v": X[0], "layout": "thd"}
 
 
@@ -47,8 +48,16 @@ PACKED = {"q": X[0], "k": X[0], "v": X[0], "layout": "thd"}
         ({"backend": "fastest"}, ValueError, "'fastest' is unknown. Choose from auto"),
         ({"backend": "hopper"}, ringlet.UnsupportedError, "'hopper' can't .* Use backend='cpu'"),
         ({"backend": "sage_hub"}, ringlet.UnsupportedError, "isn't built yet"),
-        ({"quantize": True}, ringlet.UnsupportedError, "quantize=True"),
-        ({"q_descale": torch.ones(())}, ringlet.UnsupportedError, "q_descale"),
+        ({"quantize": "int4"}, ValueError, "quantize is 'int4'"),
+        ({"quantize": True, "backend": "cpu"}, ringlet.UnsupportedError, "'cpu'.*quantize=True"),
+        ({"q_descale": torch.ones(())}, TypeError, "q_descale is given, but q is torch.float32"),
+        (FP8 | {"v": X.bfloat16()}, TypeError, "v is torch.bfloat16 but q is torch.float8_e4m3fn"),
+        (dict.fromkeys("qkv", X.to(torch.float8_e5m2)), TypeError, "q is torch.float8_e5m2"),
+        (FP8 | {"k_descale": 2.0}, TypeError, "k_descale is a float"),
+        (FP8 | {"v_descale": torch.ones(2)}, ValueError, r"v_descale has shape \[2\]"),
+        (FP8 | {"quantize": True}, ValueError, "Leave quantize out"),
+        (FP8 | {"q": FP8["q"].clone().requires_grad_()}, ringlet.UnsupportedError, "no backward"),
+        (FP8 | {"v_descale": torch.ones(1).requires_grad_()}, ringlet.UnsupportedError, "no backw"),
         ({"sharding": ringlet.ContextParallelConfig()}, TypeError, "Pass ringlet.Sharding"),
     ],
 )

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import UnsupportedError
 from .memory import swap_layout
 from .parallel.sharding import Sharding
-from .problem import Inputs, Options
+from .problem import FP8, Inputs, Options
 
 _DIMENSIONS = {"bshd": 4, "bhsd": 4, "sbhd": 4, "thd": 3}
 _UNSHARDED = ("", (), "contiguous", (), "contiguous")
@@ -52,16 +51,16 @@ def normalize(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    quantize: bool = False,
+    quantize: bool | str = False,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
     sharding: Any = None,
 ) -> tuple[Inputs, Options]:
-    if quantize or q_descale is not None or k_descale is not None or v_descale is not None:
-        name = "quantize=True" if quantize else "q_descale, k_descale or v_descale"
-        raise UnsupportedError(f"8-bit attention ({name}) isn't built yet. Use 16-bit input alone.")
-    _check_tensors(Inputs(q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, seed), layout)
+    descales = q_descale, k_descale, v_descale
+    _check_tensors(
+        Inputs(q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed), layout
+    )
 
     memory_order = layout
     if layout == "thd":
@@ -87,7 +86,12 @@ def normalize(
     if scale is not None:
         scale = _number("scale", scale, -math.inf, math.inf, "finite")
         if scale <= 0:  # Kernels scale a row's maximum, which must stay its maximum.
-            q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+            sign, scale = (-1, -scale) if scale else (0, 1.0)
+            if q.dtype == FP8:
+                own = q.new_ones((), dtype=torch.float32) if q_descale is None else q_descale
+                descales = own * sign, k_descale, v_descale
+            else:
+                q = q * sign
     if softcap is not None:  # As in FlashAttention, 0 means no cap.
         softcap = _number("softcap", softcap, 0, math.inf, "positive and finite, or None") or None
     dropout_p = _number("dropout_p", dropout_p, 0, 1, "from 0 to 1")
@@ -105,11 +109,13 @@ def normalize(
             or k.requires_grad
             or v.requires_grad
             or (sinks is not None and sinks.requires_grad)
+            or (q.dtype == FP8 and any(x is not None and x.requires_grad for x in descales))
         )
     )
     seed = seed if dropout_p else None
     left, right = (None, None) if window is None else _window(window)
-    return Inputs(q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, seed), Options(
+    inputs = Inputs(q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed)
+    return inputs, Options(
         scale,
         bool(causal),
         top_left,
@@ -117,6 +123,7 @@ def normalize(
         right,
         softcap,
         dropout_p,
+        quantize_mode(quantize) if quantize else "",
         bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         cu_seqlens_q is cu_seqlens_k,
         memory_order,
@@ -156,6 +163,13 @@ def _number(name: str, value: Any, least: float, most: float, rule: str) -> floa
     if not (least <= value <= most and abs(value) < 1e38):
         raise ValueError(f"{name} is {value}. It must be {rule}.")
     return float(value)
+
+
+def quantize_mode(quantize: Any) -> str:
+    """As `Options` has it."""
+    if quantize not in (False, True, "always"):
+        raise ValueError(f"quantize is {quantize!r}. Pass False, True or 'always'.")
+    return "always" if quantize == "always" else "if it gains" if quantize else ""
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:

@@ -43,7 +43,7 @@ def attention(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    quantize: bool = False,
+    quantize: bool | str = False,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
@@ -66,7 +66,10 @@ def attention(
         sinks: [heads]: one more logit in each row's softmax, whose value is 0.
         dropout_p: Rounded to 256ths, and never down to 0.
         seed: One int64 on q's device. By default it is drawn from torch's generator.
-        q_descale, k_descale, v_descale, quantize: 8-bit attention, which isn't built yet.
+        q_descale, k_descale, v_descale: For float8_e4m3fn input, real = stored * descale. Each is
+            a tensor of one element, or [batch or sequences, K/V heads]. The output is bf16.
+        quantize: Approximate 8-bit attention and transfer, where that is faster. "always" is for
+            trying out its error on small input.
         deterministic: Repeat bit for bit, gradients included.
         return_lse: Also return the natural log-sum-exp, fp32 [batch, heads, queries].
         backend: A name from `ringlet info`, or "auto" for the fastest exact one.

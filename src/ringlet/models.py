@@ -21,9 +21,12 @@ def disable_parallelism(model: Any) -> None:
     _integration(model).disable_parallelism(model)
 
 
-def set_attention_backend(model: Any, name: str) -> None:
-    """Run this model's attention, and no other's, on a backend. It needs no parallelism."""
-    _integration(model).set_attention_backend(model, name)
+def set_attention_backend(model: Any, name: str, *, quantize: bool | str = False) -> None:
+    """Run this model's attention, and no other's, on a backend. It needs no parallelism.
+
+    `quantize` is as in `attention`.
+    """
+    _integration(model).set_attention_backend(model, name, quantize)
 
 
 def _integration(model: Any) -> ModuleType:

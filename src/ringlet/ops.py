@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import memory
 from .parallel import executor
-from .problem import Inputs, Options
+from .problem import Inputs, Options, output_dtype
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -62,7 +62,9 @@ def attention_backward_op(
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     (q, _, v, *_), options = _regroup(arguments)
     batch, queries, heads, _ = q.shape
-    out = memory.empty(q, (batch, queries, heads, v.shape[3]), options.memory_order, q.dtype)
+    out = memory.empty(
+        q, (batch, queries, heads, v.shape[3]), options.memory_order, output_dtype(q)
+    )
     if options.return_lse or options.requires_grad:
         return out, q.new_empty((batch, heads, queries), dtype=memory.wide(q.dtype))
     return out, _no_lse(q)

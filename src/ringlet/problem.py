@@ -10,6 +10,8 @@ from .errors import UnsupportedError
 from .masks import Block, band
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FP8 = torch.float8_e4m3fn
+_AUTO = ("auto", "native")
 
 
 class Inputs(NamedTuple):
@@ -23,6 +25,9 @@ class Inputs(NamedTuple):
     key_mask: Tensor | None
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
     seed: Tensor | None
 
 
@@ -36,6 +41,7 @@ class Options(NamedTuple):
     window_right: int | None
     softcap: float | None
     dropout_p: float
+    quantize: str  # "", "if it gains" or "always"
     deterministic: bool
     shared_cu_seqlens: bool  # queries and keys are packed alike
     memory_order: str  # of the output
@@ -68,7 +74,7 @@ class Problem:
     """A whole call, before any sharding. `features` names what it needs beyond plain attention."""
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # for FP8 input, what it would be widened to
     batch: int
     queries: int
     keys: int
@@ -88,6 +94,9 @@ def describe(specs: Specs, options: Options) -> tuple[Problem, Block | None]:
     if options.team:
         queries, keys = sum(options.query_lengths), sum(options.key_lengths)
     _check_extras(given, (batch, heads, queries, keys))
+    _check_eight_bits(given, options)
+    if dtype == FP8:
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
 
     packed = "cu_seqlens_q" in given
     if not packed:
@@ -110,6 +119,8 @@ def describe(specs: Specs, options: Options) -> tuple[Problem, Block | None]:
         "backward": options.requires_grad,
         "mask_grad": options.mask_requires_grad,
         "deterministic": options.deterministic,
+        # Across ranks any backend gains by 8-bit transfer, and `auto` may stay exact.
+        "quantize": options.quantize and not options.team and options.backend not in _AUTO,
     }
     problem = Problem(
         device=device,
@@ -133,10 +144,10 @@ def _check_qkv(given: dict[str, Any]) -> None:
             raise ValueError(f"{name} is on {other_device} but q is on {device}. Move it there.")
         if name in ("k", "v") and other_dtype != dtype:
             raise TypeError(f"{name} is {other_dtype} but q is {dtype}. Cast them to one dtype.")
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        raise UnsupportedError(f"q is {dtype}, and 8-bit input isn't built yet. Cast to bfloat16.")
-    if dtype not in _DTYPES:
-        raise TypeError(f"q is {dtype}. Cast q, k and v to float16, bfloat16, float32 or float64.")
+    if dtype not in (*_DTYPES, FP8):
+        raise TypeError(
+            f"q is {dtype}. Cast q, k and v to (b)float16, float32, float64 or float8_e4m3fn."
+        )
 
     for what, (first, ours), (second, theirs) in [
         ("batch size", ("q", q[0]), ("k", k[0])),
@@ -181,9 +192,37 @@ def _check_extras(given: dict[str, Any], scores: tuple[int, int, int, int]) -> N
             require(name, dtype in (torch.bool, *_DTYPES), kinds, fits, wanted)
         elif name == "sinks":
             require(name, dtype in _DTYPES, "a float", shape == (heads,), f"[heads] = [{heads}]")
+        elif name.endswith("descale"):
+            packed = given.get("cu_seqlens_q")
+            full = packed[0].numel() - 1 if packed else batch, given["k"][0][2]
+            wanted = (
+                f"one element, or [{'sequences' if packed else 'batch'}, K/V heads] = {[*full]}"
+            )
+            require(name, dtype in _DTYPES, "a float", shape.numel() == 1 or shape == full, wanted)
         elif name == "seed":
             require(name, dtype == torch.int64, "torch.int64", shape.numel() == 1, "one element")
         elif name.startswith("cu_seqlens"):
             fits = len(shape) == 1 and shape[0] > 0 and shape == given["cu_seqlens_q"][0]
             wanted = "[sequences + 1], with as many sequences for keys as for queries"
             require(name, dtype in (torch.int32, torch.int64), "int32 or int64", fits, wanted)
+
+
+def _check_eight_bits(given: dict[str, Any], options: Options) -> None:
+    dtype = given["q"][1]
+    descales = [name for name in given if name.endswith("descale")]
+    if descales and dtype != FP8:
+        raise TypeError(
+            f"{descales[0]} is given, but q is {dtype}. Descales are for {FP8} input. Leave them "
+            "out, and pass quantize=True for 8-bit attention on these tensors."
+        )
+    if dtype == FP8 and options.quantize:
+        raise ValueError(f"quantize is set, but q is {FP8} already. Leave quantize out.")
+    if dtype == FP8 and options.requires_grad:
+        raise UnsupportedError(
+            f"q is {FP8} and an argument requires a gradient, but FP8 input has no backward. Call "
+            "it under torch.no_grad(), or pass 16-bit tensors with quantize=True."
+        )
+
+
+def output_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == FP8 else q.dtype

@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from ringlet.cli import app
 from ringlet.cli.bench.workloads import PRESETS, Workload, parse
+from tests.support.cases import noise
 
 
 def ringlet(*arguments):
@@ -40,6 +42,30 @@ def test_bench_is_exact_on_groups_short_queries_and_packing(tmp_path, monkeypatc
     )
     ours, peer = json.loads(file.read_text())["workloads"][0]["results"]
     assert 0 < ours["error"] < 0.01 and peer["name"] == "torch"
+
+
+def test_bench_shows_the_error_of_8_bits_on_a_file(tmp_path):
+    saved, file = tmp_path / "own.pt", tmp_path / "results.json"
+    torch.save(
+        {
+            "q": noise(2, 40, 4, 32),
+            "k": noise(2, 40, 2, 32, seed=1),
+            "v": noise(2, 40, 2, 32, seed=2),
+            "causal": True,
+        },
+        saved,
+    )
+
+    def errors(flag):
+        ringlet("bench", str(saved), flag, "--peer", "torch", "--rounds", "1", "--json", str(file))
+        return [row["error"] for row in json.loads(file.read_text())["workloads"][0]["results"]]
+
+    exact, quantized, fp8, _ = errors("--quantize")
+    assert exact < quantized < fp8 / 2 < 0.05
+    assert max(errors("--fp8")) < 0.005
+    torch.save({"q": 1}, saved)
+    with pytest.raises(ValueError, match="doesn't hold q, k and v"):
+        errors("--fp8")
 
 
 def test_the_sweep_has_both_passes_of_each_shape():

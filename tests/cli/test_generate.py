@@ -38,9 +38,12 @@ def test_a_saved_model_under_torchrun(tmp_path):
     built_in_pipeline(heads=3).save_pretrained(tmp_path / "model")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = ["model", "--ring", 2, "--backend", "reference", "--verify", "-o", "a.jpg", *SMALL]
+    options.append("--quantize")
     done = python(tmp_path, *torchrun, "--nproc-per-node=2", *GENERATE, *options)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Saved a.jpg: backend reference, ring 2 x Ulysses 1") == 1
+    assert (
+        done.stdout.count("Saved a.jpg: backend reference with --quantize, ring 2 x Ulysses 1") == 1
+    )
     assert Image.open(tmp_path / "a.jpg").size == (24, 40)
 
 

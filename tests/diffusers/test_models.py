@@ -47,6 +47,24 @@ def test_output_and_averaged_gradients_match(ranks, kind):
 
 
 @torch.no_grad()
+def quantize_and_then_stop(config):
+    model = transformer()
+    outs = [model(**step_input(model)).sample]
+    ringlet.set_attention_backend(model, "auto", quantize=True)
+    ringlet.enable_parallelism(model, config)
+    outs.append(model(**step_input(model)).sample)
+    ringlet.set_attention_backend(model, "auto")
+    return *outs, model(**step_input(model)).sample
+
+
+def test_quantize_is_a_setting_of_one_model(ranks):
+    stock, quantized, exact = ranks(4).run(quantize_and_then_stop, Config(2, 2))[0]
+    assert (
+        oracle.relative_error(exact, stock) < 1e-5 < oracle.relative_error(quantized, stock) < 0.01
+    )
+
+
+@torch.no_grad()
 def compile_and_then_disable(config):
     model = transformer()
     inputs = [step_input(model, image=tokens) for tokens in (15, 24)]

@@ -47,6 +47,7 @@ def everything(**more):
 
 
 def hopper_kernels():
+    from ringlet.kernels.eight_bit import fused
     from ringlet.kernels.hopper.host import binaries
     from ringlet.kernels.hopper.host.backward import variant_for
     from ringlet.kernels.hopper.host.forward import tiling_for
@@ -59,8 +60,11 @@ def hopper_kernels():
         ((bf16, bf16), 128, {"plain": True}),
         ((fp16, fp16), 64, {}),
         ((bf16, fp32), 256, options | {"merges_lse": True, "merges_out": True}),
+        ((torch.float8_e4m3fn, bf16), 128, {"plain": True, "fp8": True}),
+        ((torch.int8, bf16), 128, {"int8": True}),
     ]:
-        variant = Variant(width, *tiling_for(width, sizes, "dropout" in fields), **fields)
+        tiling = tiling_for(width, sizes, "dropout" in fields, dtypes[0].itemsize == 1)
+        variant = Variant(width, *tiling, **fields)
         yield variant, binaries.forward(0, *dtypes, variant)
     for width, call, by_keys in [
         (128, Call(scale=1.0), True),
@@ -74,6 +78,11 @@ def hopper_kernels():
     yield "merge_splits", binaries.merge_splits(0, bf16, 128, 16)
     yield "list_key_runs", binaries.list_key_runs(0, 128)
     yield "packed_bounds", binaries.packed_bounds(0, torch.int32, torch.int64, 2, 3)
+    x, code, factors = (torch.empty(1, 1, 1, 128, dtype=d) for d in (bf16, torch.int8, fp32))
+    keys = x, x.stride(), factors, factors > 0, code, 3, 3, 3, "k", True, 128, 128, 128, 2
+    yield "encode_rows", fused.encode_rows.warmup(*keys, grid=(1,), num_warps=8, num_stages=2)
+    values = code, x.stride(), factors, (3, 3, 3), x, 3, 3, 3, 128, 128, 32
+    yield "scale_rows", fused.scale_rows.warmup(*values, grid=(1,))
 
 
 def portable_kernel(index, dtype, size, call, tiling=None):

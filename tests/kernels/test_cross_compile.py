@@ -18,7 +18,7 @@ def compiled(family, target):
 
 def test_hopper_compiles_and_fits_a_multiprocessor():
     kernels = compiled("hopper", "sm_90")
-    assert len(kernels) == 11
+    assert len(kernels) == 15
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
     usual = [kernel for kernel in kernels if "softcap=True" not in kernel["variant"]]
     assert all(kernel["stack"] <= 128 for kernel in usual)  # With every option at once, they spill.

@@ -7,8 +7,11 @@ import ringlet
 from benchmarks.hard_inputs import KINDS, hard_input
 from benchmarks.peak_memory import peak_mib
 from ringlet.backends import hopper, self_check
+from ringlet.backends.registry import BACKENDS
 from ringlet.parallel.setup import prepare
-from tests.support import bert, oracle
+from ringlet.problem import Problem
+from tests.support import oracle
+from tests.support.activations import layers_of
 from tests.support.cases import GPU, Case, noise
 from tests.support.threads import simulate
 
@@ -95,7 +98,7 @@ def test_the_same_input_under_masks_and_in_a_ring(kind):
 
 @HALVES
 def test_activations_of_pretrained_bert(cache, dtype):
-    for layer in bert.activations(cache.mkdir("bert")).to("cuda", dtype).split(1, dim=1):
+    for layer in layers_of("bert", cache, "cuda", dtype):
         check(*layer)
         check(*layer, causal=True)
 
@@ -121,6 +124,17 @@ def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
     y, cuts = x[0].clone().requires_grad_(), torch.tensor([0, 9], device="cuda")
     options = {"layout": "thd", "cu_seqlens_q": cuts, "causal": True, "dropout_p": 0.1}
     assert ringlet.explain(y, y, y, **options).backend == "hopper"
+
+    problem = Problem(
+        **self_check._SAMPLE,
+        device=x.device,
+        dtype=x.dtype,
+        head_size=64,
+        value_size=64,
+        features=frozenset(),
+    )
+    for narrow in (torch.float8_e4m3fn, torch.int8):
+        assert self_check.why_untrusted(BACKENDS["hopper"], problem, narrow) is None
 
     working = host.forward
     monkeypatch.setattr(host, "forward", lambda q, k, v, *rest: working(q, k, v.flip(1), *rest))

@@ -1,11 +1,14 @@
 """Each strategy between real processes: gloo on the CPU, and NCCL on one GPU."""
 
+import itertools
+
 import pytest
 import torch
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
 from tests.support.cases import GPU, Case, each_option, noise, offsets, probe
+from tests.support.eight_bit import Fp8Case, QuantizedCase
 
 STRATEGIES = {
     "ring2": Config(2),
@@ -37,6 +40,19 @@ def on_ranks(ranks):
 def test_every_option(on_ranks, config, order):
     for arguments in each_option(tokens=47).values():
         case = Case(**arguments, order=order)
+        case.check(on_ranks(case.run, config))
+
+
+@pytest.mark.parametrize("kind", [Fp8Case, QuantizedCase])
+@EACH_STRATEGY
+def test_eight_bits(on_ranks, config, kind):
+    for option, layout in [
+        ("causal", "bshd"),
+        ("key_mask", "bhsd"),
+        ("window", "sbhd"),
+        ("packed", "bshd"),
+    ]:
+        case = kind(**each_option(tokens=47)[option], kv_heads=2, layout=layout, order="zigzag")
         case.check(on_ranks(case.run, config))
 
 
@@ -73,6 +89,9 @@ def test_over_nccl(on_ranks, strategy):
         ("triton", "everything", "contiguous"),
     ]:
         case = Case(**options[option], **place, backend=backend, order=order)
+        case.check(on_ranks(case.run, STRATEGIES[strategy], pool="cuda"))
+    for kind, option in itertools.product([Fp8Case, QuantizedCase], ["gqa", "packed"]):
+        case = kind(**options[option], **place, size=128, order="zigzag", backward=False)
         case.check(on_ranks(case.run, STRATEGIES[strategy], pool="cuda"))
     case = Case(queries=3, **place, backend="triton")
     case.check(on_ranks(case.run, STRATEGIES[strategy], pool="cuda"))

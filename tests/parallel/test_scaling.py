@@ -44,7 +44,7 @@ def test_a_block_that_no_later_rank_needs_is_not_sent(options, blocks_sent):
     def count(team):
         x = noise(1, 8, 1, 4)
         ringlet.attention(x, x, x, sharding=ringlet.Sharding(team, 32), **options)
-        return team.ring.elements_sent / (2 * x.numel())
+        return team.ring.bytes_sent / (2 * x.nbytes)
 
     assert simulate(count, ring=4) == blocks_sent
 

@@ -77,6 +77,10 @@ class Case:
                 given[name] = x.to(self.device)
         return given, given.pop("dout"), given.pop("dlse")
 
+    def arguments(self):
+        """The same, as Ringlet gets them."""
+        return self.tensors(self.dtype)
+
     def _gradients(self, given, out, lse, dout, dlse):
         if not self.backward:
             return {}
@@ -95,7 +99,7 @@ class Case:
 
     def run(self, config=None):
         """This rank's view: the whole output and LSE, and its own share of each gradient."""
-        given, dout, dlse = self.tensors(self.dtype)
+        given, dout, dlse = self.arguments()
         sides = [
             ringlet.Sharding(config or ringlet.ContextParallelConfig(), length, self.order)
             for length in (self.queries, self.keys)

@@ -15,10 +15,11 @@ class QueueLink:
 
     def __init__(self, rank, queues):
         self.rank, self.size, self._queues = rank, len(queues), queues
-        self.elements_sent = 0
+        self.bytes_sent = 0
 
     def _send(self, x, peer):
         assert x.is_contiguous()
+        self.bytes_sent += x.nbytes
         self._queues[self.rank][peer].put(x.detach().clone())
 
     def _receive(self, peer):
@@ -41,10 +42,9 @@ class QueueLink:
 
     def start(self, sends, receives):
         for x, peer in sends:
-            self.elements_sent += x.numel()
             self._send(x, peer)
         for x, _ in receives:  # Reading it before `finish` must show.
-            x.fill_(torch.nan)
+            x.fill_(torch.nan if x.is_floating_point() else -1)
 
         def finish():
             for x, peer in receives:

@@ -22,6 +22,7 @@ FEATURES = {
     "dropout": "dropout_p",
     "deterministic": "deterministic=True",
     "backward": "gradients",
+    "quantize": "quantize=True on one device",
 }
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -45,6 +46,13 @@ class Backend(ABC):
     def why_not(self, problem: Problem) -> str | None:
         """Why the kernel can't run this problem's device, dtype or sizes."""
         return None
+
+    def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
+        """Whether `forward` takes this 8-bit input as it is. If not, it is widened first.
+
+        FP8 q, k and v come with `call.descales`. int8 q and k are codes (see Note [Codes]).
+        """
+        return False
 
     def accepts(self, block: Block) -> bool:
         """Whether one call can compute this partly hidden block. Others are cut up first."""
@@ -76,7 +84,7 @@ class MergingBackend(Backend):
     def forward_with_sinks(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`forward`, with one more logit for each head, in fp32."""
+        """`forward`, with one more logit in each row: fp32, to broadcast like the LSE."""
 
     @abstractmethod
     def forward_onto(

@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from ..kernels import eight_bit
 from ..kernels.call import Call
 from ..masks import Block
 from ..problem import Problem
@@ -40,27 +41,43 @@ class Hopper(MergingBackend):
                 return f"it takes head sizes that are multiples of 8 up to 256, not {size}"
         return None if _host().TESTED_ON_GPU else why_untrusted(self, problem)
 
+    def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
+        if dtype == torch.int8:  # Beyond these limits it gains nothing.
+            simple = not problem.features & {"softcap", "dropout"}
+            fits = simple and max(problem.head_size, problem.value_size) <= 128
+        else:
+            fits = problem.head_size % 16 == 0
+        return fits and (_host().TESTED_ON_GPU or not why_untrusted(self, problem, dtype))
+
     def accepts(self, block: Block) -> bool:
         return True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        return _host().forward(q, k, v, call)
+        return _host().forward(*_operands(q, k, v, call), call)
 
     def forward_with_sinks(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor
     ) -> tuple[Tensor, Tensor]:
-        lse = sinks[:, None].expand(len(q), -1, q.shape[1])
-        return _host().forward(q, k, v, call, _host().Earlier(None, lse))
+        lse = sinks.expand(len(q), -1, q.shape[1])
+        return _host().forward(*_operands(q, k, v, call), call, _host().Earlier(None, lse))
 
     def forward_onto(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tensor
     ) -> None:
-        _host().forward(q, k, v, call, _host().Earlier(out, lse))
+        _host().forward(*_operands(q, k, v, call), call, _host().Earlier(out, lse))
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
         return _host().backward(dout, q, k, v, out, lse, call)
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    if call.descales is not None:
+        v = eight_bit.times(v, call.descales.v, torch.bfloat16)
+    elif k.dtype == torch.int8 and not call.keys_are_grouped:
+        k = eight_bit.regroup(k)
+    return q, k, v
 
 
 @functools.cache

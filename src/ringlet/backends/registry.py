@@ -83,11 +83,11 @@ def _cudnn_beats_hopper(problem: Problem) -> bool:
     """
     if problem.features & {"causal", "window"}:
         return False
+    backward, large = "backward" in problem.features, problem.head_size > 128
     if problem.queries < 64:
-        alone = problem.heads == problem.kv_heads
-        return "backward" in problem.features and alone and problem.keys >= 256
-    if problem.head_size > 128:  # `hopper` computes all of these as 256.
-        return problem.head_size < 192 or problem.keys <= 512
+        return backward and (large or problem.heads == problem.kv_heads) and problem.keys >= 256
+    if large:  # `hopper` computes all of these as 256.
+        return (problem.head_size < 192 and not backward) or problem.keys <= 512
     return problem.head_size <= 64 and problem.keys <= 128 and problem.queries >= 1024
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
+from ..kernels import eight_bit
+from ..kernels.call import Call, Descales
 from ..kernels.dropout import Dropout
 from ..packing import Packing
 from ..problem import Problem
@@ -17,6 +18,7 @@ from .reference import Reference
 
 # Ragged lengths, GQA, and more tiles than multiprocessors, so that the last ones are shared.
 _SAMPLE = {"batch": 1, "queries": 1700, "keys": 1100, "heads": 16, "kv_heads": 2}
+_ROUGH = 0.06  # a weight and a sum of weights, each 3% off: see Note [Rough exponential]
 _WAY_OUT = "on this version of Triton; run `pip install triton==3.6.0`"
 
 
@@ -24,24 +26,27 @@ class _CapturingError(Exception):
     """The check can't read its result during a graph capture. Raising keeps this uncached."""
 
 
-def why_untrusted(backend: MergingBackend, problem: Problem) -> str | None:
-    """Checked once for each device, dtype, head size and set of options."""
+def why_untrusted(
+    backend: MergingBackend, problem: Problem, narrow: torch.dtype | None = None
+) -> str | None:
+    """Checked once for each device, dtype, 8-bit dtype, head size and set of options."""
     try:
-        return _check(backend, replace(problem, **_SAMPLE))  # type: ignore[arg-type]
+        return _check(backend, replace(problem, **_SAMPLE), narrow)  # type: ignore[arg-type]
     except _CapturingError:
         return "it must be checked on this Triton first; make one call before the capture"
 
 
 @functools.cache
-def _check(backend: MergingBackend, sample: Problem) -> str | None:
+def _check(backend: MergingBackend, sample: Problem, narrow: torch.dtype | None) -> str | None:
     if torch.cuda.is_current_stream_capturing():
         raise _CapturingError
     try:
         with torch.no_grad():
-            worst = torch.stack(list(_errors(backend, sample))).max().item()
+            errors = _narrow_errors(backend, sample, narrow) if narrow else _errors(backend, sample)
+            worst = torch.stack(list(errors)).max().item()
     except Exception as error:
         return f"it fails to compile or launch ({type(error).__name__}) {_WAY_OUT}"
-    if worst < 2 * torch.finfo(sample.dtype).eps:
+    if worst < (_ROUGH if narrow == torch.int8 else 2 * torch.finfo(sample.dtype).eps):
         return None
     return f"it fails its check against the reference (error {worst:.2g}) {_WAY_OUT}"
 
@@ -51,16 +56,41 @@ def _worst_row(found: Tensor, expected: Tensor) -> Tensor:
     return ((found - expected).norm(dim=3) / expected.norm(dim=3).clamp(min=0.1)).max()
 
 
-def _errors(backend: MergingBackend, sample: Problem) -> Iterator[Tensor]:
-    """The relative error of each result. A wrong LSE counts as an infinite one."""
+def _noise(sample: Problem) -> Iterator[Tensor]:
+    """q, dout, k and v."""
     generator = torch.Generator(sample.device).manual_seed(0)
-    q, dout, k, v = (
+    return (
         torch.randn(1, tokens, heads, size, generator=generator, device=sample.device).to(
             sample.dtype
         )
         for tokens, heads in [(sample.queries, sample.heads), (sample.keys, sample.kv_heads)]
         for size in (sample.head_size, sample.value_size)
     )
+
+
+def _narrow_errors(
+    backend: MergingBackend, sample: Problem, narrow: torch.dtype
+) -> Iterator[Tensor]:
+    q, _, k, v = _noise(replace(sample, dtype=torch.bfloat16))
+    k[:, -1, 0] *= 100
+    wide = call = _call_with_options(sample)
+    if narrow == torch.int8:
+        given = [eight_bit.encode(q, "q"), eight_bit.encode(k, "k", grouped=True), v]
+        real = [*(eight_bit.decode(x, sample.head_size, torch.float32) for x in given[:2]), v]
+        call = replace(call, keys_are_grouped=True)
+    else:
+        given, half = [x.to(narrow) for x in (q, k, v)], torch.full((), 0.5, device=q.device)
+        real = [x.float() / 2 for x in given]
+        descales = Descales._make(half.expand(1, x.shape[1], sample.kv_heads) for x in (q, q, v))
+        call = replace(call, descales=descales)
+    out, lse = backend.forward(given[0], given[1], given[2], call)
+    expected, expected_lse = Reference().forward(real[0], real[1], real[2], wide)
+    yield _worst_row(out, expected).where(lse.isclose(expected_lse, 1e-3, _ROUGH).all(), torch.inf)
+
+
+def _errors(backend: MergingBackend, sample: Problem) -> Iterator[Tensor]:
+    """The relative error of each result. A wrong LSE counts as an infinite one."""
+    q, dout, k, v = _noise(sample)
     call = _call_with_options(sample)
     exact = replace(call, partial=True)
     if "backward" in sample.features:

@@ -5,17 +5,23 @@ from typing import Any
 
 from torch import Tensor
 
-from ..arguments import normalize
+from ..arguments import normalize, quantize_mode
 from ..backends.registry import canonical
 from ..functional import run
 from ..sdpa import as_key_mask
 from . import internals
 
 
-def member_for(name: str) -> Any:
+def member_for(name: str, quantize: bool | str = False) -> Any:
     """What a processor must hold to run on this backend."""
-    name = canonical(name)
-    return internals.add_backend(name, functools.partial(_attend, backend=name))
+    name, mode = canonical(name), quantize_mode(quantize)
+    attend = functools.partial(_attend, backend=name, quantize=quantize)
+    return internals.add_backend(f"{name}, quantized {mode}" if mode else name, attend)
+
+
+def as_ours(member: Any) -> Any:
+    """Ringlet's counterpart of the backend that a processor holds."""
+    return member if internals.is_ours(member) else member_for(internals.name_of(member))
 
 
 def _attend(
@@ -30,6 +36,7 @@ def _attend(
     _parallel_config: Any = None,
     *,
     backend: str,
+    quantize: bool | str,
 ) -> Any:
     sharding = None if _parallel_config is None else _parallel_config.current_sharding()
     keys = key.shape[1] if sharding is None else sharding.length
@@ -48,6 +55,7 @@ def _attend(
         mask=mask,
         key_mask=key_mask,
         return_lse=return_lse,
+        quantize=quantize,
         backend=backend,
         sharding=sharding,
     )

@@ -9,7 +9,7 @@ from ..errors import UnsupportedError
 from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
 from ..parallel.team import team_for
 from . import internals
-from .dispatch import member_for
+from .dispatch import as_ours, member_for
 from .hooks import Parallelism, attention_layers, check_shardable
 from .plans import plan_for
 
@@ -27,7 +27,7 @@ def enable_parallelism(target: Any, config: ContextParallelConfig | ParallelConf
             raise ValueError("model already has diffusers' own parallelism. Load it again without.")
         check_shardable(model, plan)
         members = {
-            name: member_for(internals.name_of(internals.backend_of(layer.processor)))
+            name: as_ours(internals.backend_of(layer.processor))
             for name, layer in attention_layers(model).items()
         }
         prepared.append((model, plan, members))
@@ -53,8 +53,8 @@ def disable_parallelism(target: Any) -> None:
             del model._ringlet_parallelism
 
 
-def set_attention_backend(target: Any, name: str) -> None:
-    member, models = member_for(name), _denoisers(target)
+def set_attention_backend(target: Any, name: str, quantize: bool | str = False) -> None:
+    member, models = member_for(name, quantize), _denoisers(target)
     for model in models:
         processors = [layer.processor for layer in attention_layers(model).values()]
         bypassing = {type(p).__name__ for p in processors if not internals.uses_dispatcher(p)}

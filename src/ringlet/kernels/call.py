@@ -1,11 +1,23 @@
 """What a kernel is told about the block that it computes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..packing import Packing
 from .dropout import Dropout
+
+
+class Descales(NamedTuple):
+    """fp32 [batch, tokens, K/V heads]. They differ by token only if sequences are packed.
+
+    A query sees the keys of its own sequence alone, so k's are given for each query, like q's.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +36,8 @@ class Call:
     mask_grad: Tensor | None = None  # shaped like `mask`; backward adds to it
     packing: Packing | None = None
     dropout: Dropout | None = None
+    descales: Descales | None = None  # if q, k and v are FP8
+    keys_are_grouped: bool = False  # if k is a code: see Note [Groups of keys]
     first_head: int = 0  # the corner's position, as `packing` and `dropout` number it
     first_query: int = 0
     first_key: int = 0

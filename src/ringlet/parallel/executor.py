@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..memory import conform, wide
 from ..packing import check_offsets
-from ..problem import Inputs, Options, specs_of
+from ..problem import Inputs, Options, output_dtype, specs_of
 from . import rotation
 from .exchange import gather_heads, scatter_heads
+from .narrow import Reader, narrowed
 from .partials import Merge, Sum
 from .pieces import Pieces
 from .setup import Setup, prepare
@@ -25,28 +26,33 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     """This rank's output, and its LSE if that is returned or needed for backward."""
     setup = prepare(specs_of(inputs), options)
     q, k, v = inputs[:3]
+    dtype = output_dtype(q)
     lse: Tensor | None
     needs_lse = options.return_lse or options.requires_grad
     if setup.only_call is not None:
         out, lse = setup.backend.forward(q, k, v, setup.only_call)
     else:
         _check_packing(setup, inputs)
+        if setup.narrow:
+            q, k, v = narrowed(setup, inputs)
         [q], [k, v] = _scatter(setup, [q], [k, v])
         out, lse = _attend(setup, inputs, q, k, v)
-        [out], _ = _gather(setup, [out], [], q.dtype)
+        [out], _ = _gather(setup, [out], [], dtype)
         if needs_lse:
-            [by_token], _ = _gather(setup, [_by_token(lse)], [], wide(q.dtype))
+            [by_token], _ = _gather(setup, [_by_token(lse)], [], wide(dtype))
             lse = by_token.squeeze(3).transpose(1, 2)
-    lse = lse.to(wide(q.dtype)).contiguous() if needs_lse else None
-    return conform(out, options.memory_order, q.dtype), lse
+    lse = lse.to(wide(dtype)).contiguous() if needs_lse else None
+    return conform(out, options.memory_order, dtype), lse
 
 
 def _attend(setup: Setup, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    pieces, merge = Pieces(setup, inputs, q), Merge(q, v.shape[3])
+    merge = Merge(inputs.q, (*q.shape[:3], setup.problem.value_size))
+    reader = Reader(setup, inputs, q)
+    pieces = Pieces(setup, inputs, reader.q, offsets=reader.offsets)
     if setup.heads[setup.team.ulysses.rank]:  # If not, this rank's whole ring has none.
         for step, block in rotation.visit(setup.team, setup.plan, k, v):
             if step.pieces:
-                pieces.forward(step, block[0], block[1], merge)
+                pieces.forward(step, merge, *reader.read(step, block[0], block[1]))
         pieces.finish(merge)
     return merge.result()
 

@@ -38,9 +38,9 @@ class Sum:
 class Merge:
     """The output and LSE over all the keys so far."""
 
-    def __init__(self, q: Tensor, value_size: int) -> None:
-        self._q = q
-        self._out = Sum(q, (*q.shape[:3], value_size))
+    def __init__(self, like: Tensor, shape: Sequence[int]) -> None:
+        self._like, self._shape = like, shape
+        self._out = Sum(like, shape)
         self._lse: Tensor | None = None
 
     def covers(self, queries: range) -> bool:
@@ -66,7 +66,7 @@ class Merge:
 
     def result(self) -> tuple[Tensor, Tensor]:
         if self._lse is None:
-            batch, queries, heads, _ = self._q.shape
-            dtype = wide(self._q.dtype)
-            self._lse = self._q.new_full((batch, heads, queries), -torch.inf, dtype=dtype)
+            batch, queries, heads, _ = self._shape
+            dtype = wide(self._like.dtype)
+            self._lse = self._like.new_full((batch, heads, queries), -torch.inf, dtype=dtype)
         return self._out.total(), self._lse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import MergingBackend
-from ..kernels.call import Call
+from ..kernels.call import Call, Descales
 from ..kernels.dropout import Dropout, threshold_for
 from ..memory import broadcast_part, part, take, wide
 from ..packing import Packing
@@ -21,15 +21,22 @@ class Pieces:
     """One rank's queries in one call, after any exchange of heads."""
 
     def __init__(
-        self, setup: Setup, inputs: Inputs, q: Tensor, mask_grad: Tensor | None = None
+        self,
+        setup: Setup,
+        inputs: Inputs,
+        q: Tensor,
+        mask_grad: Tensor | None = None,
+        offsets: Tensor | None = None,  # what q's scores lack, as [batch, heads, queries]
     ) -> None:
+        self._offsets = offsets
         self._backend, self._inputs, self._q = setup.backend, inputs, q
         self._setup = setup
         self._heads = setup.heads[setup.team.ulysses.rank]
         self._masks = {"mask": inputs.mask, "mask_grad": mask_grad}
         self._call, self._sinks = setup.call, None
         if inputs.sinks is not None:
-            self._sinks = part(inputs.sinks, 0, self._heads).to(wide(q.dtype))
+            self._sinks = part(inputs.sinks, 0, self._heads).to(wide(q.dtype))[:, None]
+            self._sinks = self._sinks if offsets is None else self._sinks - offsets
         if inputs.seed is not None:
             seed = setup.team.gather_all(inputs.seed)[0]
             dropout = Dropout(seed, threshold_for(setup.options.dropout_p))
@@ -38,10 +45,15 @@ class Pieces:
             packing = Packing(inputs.cu_seqlens_q, inputs.cu_seqlens_k, *self._reach())
             self._call = replace(self._call, packing=packing)
 
-    def forward(self, step: Step, k: Tensor, v: Tensor, merge: Merge) -> None:
+    def forward(
+        self, step: Step, merge: Merge, k: Tensor, v: Tensor, descales: Descales | None = None
+    ) -> None:
         backend = self._backend
         for queries, keys, call in self._calls(step):
             tensors = part(self._q, 1, queries), part(k, 1, keys), part(v, 1, keys)
+            if descales is not None:
+                parts = map(part, descales, (1, 1, 1), (queries, queries, keys))
+                call = replace(call, descales=Descales._make(parts))
             if not isinstance(backend, MergingBackend):
                 merge.add(queries, *backend.forward(*tensors, call))
             elif not merge.covers(queries):
@@ -53,9 +65,11 @@ class Pieces:
                 merge.add(queries, *backend.forward(*tensors, call))
 
     def finish(self, merge: Merge) -> None:
-        """Merge the sinks, unless a kernel has."""
+        """Merge the sinks, unless a kernel has, and restore the LSE of the original keys."""
         if self._sinks is not None:
-            merge.add(range(self._q.shape[1]), None, self._sinks[:, None])
+            merge.add(range(self._q.shape[1]), None, self._sinks)
+        if self._offsets is not None:
+            merge.result()[1].add_(self._offsets)
 
     def backward(
         self, step: Step, k: Tensor, v: Tensor, rows: list[Tensor], dq: Sum, partial: bool
@@ -105,8 +119,8 @@ class Pieces:
             queries, keys, *_ = block.moved(query_shift, key_shift)
             fields = band_of(block)
             if is_table:
-                runs = {"query_runs": self._setup.plan.query_pool.runs, "key_runs": step.keys}
-                fields["packing"] = replace(self._call.packing or self._one_sequence, **runs)
+                packing, own = self._call.packing or self._one_sequence, self._setup.plan.query_pool
+                fields["packing"] = replace(packing, query_runs=own.runs, key_runs=step.keys)
             for name, mask in self._masks.items():
                 if mask is not None:
                     for dim, indices in enumerate([self._heads, queries, keys], 1):

@@ -5,13 +5,17 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ..backends import registry
 from ..backends.contract import Backend, MergingBackend
 from ..kernels.call import Call
+from ..kernels.eight_bit import KEY_RUN
 from ..masks import Block
 from ..problem import Inputs, Options, Problem, Specs, describe
-from .placement import count, runs_by_rank, split_heads
+from .placement import Runs, count, runs_by_rank, split_heads
 from .plan import Plan, make_plan
+from .precision import narrow_dtype
 from .team import TEAMS, Team
 
 _log = logging.getLogger("ringlet")
@@ -28,6 +32,9 @@ class Setup:
     plan: Plan
     heads: list[range]  # of each Ulysses rank
     kv_heads: list[range]
+    own_keys: Runs  # this rank's, before any exchange
+    narrow: torch.dtype | None  # FP8, or int8 for codes, if q, k and v travel in 8 bits
+    backend_reads_narrow: bool
     call: Call  # what all pieces have in common
     only_call: Call | None  # set if the whole thing is one kernel call on q, k and v alone
     has_run: bool = field(default=False, init=False)
@@ -72,20 +79,27 @@ def prepare(specs: Specs, options: Options) -> Setup:
     )
     pieces = [piece for step in plan.steps for piece in step.pieces]
     has_sinks = specs[Inputs._fields.index("sinks")] is not None
+    narrow = narrow_dtype(specs, options, problem, visible, backend)
+    reads_narrow = narrow is not None and backend.reads(narrow, problem)
+    starts_a_run = team.size == len(pieces) == 1 and pieces[0].block.keys.start % KEY_RUN == 0
     call = Call(
         scale=options.scale or problem.head_size**-0.5,
         softcap=options.softcap,
+        keys_are_grouped=reads_narrow and narrow == torch.int8 and starts_a_run,
         deterministic=options.deterministic,
         first_head=heads[team.ulysses.rank].start,
         partial=len(pieces) > 1 or (has_sinks and not isinstance(backend, MergingBackend)),
         memory_order="sbhd" if team.ulysses.size > 1 else options.memory_order,
     )
     only_call = None
-    if team.size == len(pieces) == 1 and not any(specs[3:]):
+    if team.size == len(pieces) == 1 and not (any(specs[3:]) or narrow):
         block = pieces[0].block
         if (len(block.queries), len(block.keys)) == (problem.queries, problem.keys):
             only_call = replace(call, **band_of(block))
-    return Setup(problem, options, backend, team, plan, heads, kv_heads, call, only_call)
+    eight_bits = keys[team.rank], narrow, reads_narrow
+    return Setup(
+        problem, options, backend, team, plan, heads, kv_heads, *eight_bits, call, only_call
+    )
 
 
 def band_of(block: Block) -> dict[str, Any]:

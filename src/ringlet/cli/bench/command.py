@@ -14,7 +14,7 @@ from typer import Argument, Option
 from ...backends.registry import canonical
 from ...functional import explain
 from ..info import machine
-from .contestants import Contestant, installed_peers, ringlet_on
+from .contestants import Contestant, in_fp8, installed_peers, ringlet_on
 from .measure import Result, measure
 from .workloads import PRESETS, Workload, parse
 
@@ -40,7 +40,8 @@ def bench(
         list[str] | None,
         Argument(
             help=f"Batch x heads x tokens x head size, as {_ON_CPU}, or a preset: "
-            f"{', '.join(PRESETS)}, sweep. Heads may be 32:8, and tokens queries:keys."
+            f"{', '.join(PRESETS)}, sweep. Heads may be 32:8, and tokens queries:keys. "
+            "Or a .pt file of a model's own q, k and v."
         ),
     ] = None,
     backend: Annotated[list[str] | None, Option(help="Ours to measure; may be repeated.")] = None,
@@ -51,6 +52,10 @@ def bench(
     causal: Annotated[bool, Option("--causal")] = False,
     backward: Annotated[bool, Option("--backward", help="Time the backward pass alone.")] = False,
     graph: Annotated[bool, Option("--graph", help="Replay from a CUDA graph.")] = False,
+    fp8: Annotated[bool, Option("--fp8", help="Add those that take FP8, on FP8 input.")] = False,
+    quantize: Annotated[
+        bool, Option("--quantize", help="Add quantize=True, and FP8 with its rounding.")
+    ] = False,
     rounds: Annotated[int, Option(min=1)] = 7,
     json_file: Annotated[
         Path | None, Option("--json", dir_okay=False, help="Also save here.")
@@ -62,6 +67,7 @@ def bench(
     dtype = dtype or (Dtype.bfloat16 if on_gpu else Dtype.float32)
     backends = [canonical(name) for name in backend or ["auto"]]
     flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
+    flags |= {"fp8": fp8, "quantize": quantize}
     workloads = {
         name: workload._replace(**{flag: given for flag, given in flags.items() if given})
         for shape in shapes or (PRESETS if on_gpu else [_ON_CPU])
@@ -85,8 +91,11 @@ def bench(
     for name, workload in workloads.items():
         with torch.cuda.stream(stream):
             tensors = workload.tensors(device, getattr(torch, dtype.value))
-            ours = [_ours(backend, workload, tensors) for backend in backends]
-            results = measure(workload, tensors, ours + peers, rounds)
+            entered = [each for backend in backends for each in _ours(backend, workload, tensors)]
+            entered += peers
+            if fp8 or quantize:
+                entered += [in_fp8(peer, exact=fp8) for peer in peers if "FA3" in peer.name]
+            results = measure(workload, tensors, entered, rounds)
         _show(console, f"{name}: {workload}" if name in PRESETS else str(workload), results)
         rows = [dataclasses.asdict(result) for result in results]
         report["workloads"].append({"name": name, **workload._asdict(), "results": rows})
@@ -102,11 +111,18 @@ def _chosen_peers(installed: list[Contestant], names: list[str] | None) -> list[
     return [by_name[name] for name in names or by_name]
 
 
-def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> Contestant:
+def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list[Contestant]:
     qkv = [x[0] if workload.sequences else x for x in tensors[:3]]
     qkv = [x.detach().requires_grad_(workload.backward) for x in qkv]
     chosen = explain(*qkv, **workload.options(qkv[0].device)).backend
-    return ringlet_on(backend, f"auto: {chosen}" if backend == "auto" else backend)
+    label = f"auto: {chosen}" if backend == "auto" else backend
+    ours = [ringlet_on(backend, label)]
+    if workload.quantize:  # A file is for seeing the error, however small its tensors are.
+        quantize = "always" if workload.file else True
+        ours.append(ringlet_on(backend, f"{label}, quantize={quantize}", quantize=quantize))
+    if workload.quantize or workload.fp8:
+        ours.append(in_fp8(ours[0], exact=workload.fp8))
+    return ours
 
 
 def _show(console: Console, title: str, results: list[Result]) -> None:

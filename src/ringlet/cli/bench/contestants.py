@@ -19,14 +19,20 @@ class Contestant(NamedTuple):
     attend: Callable[..., Tensor]  # takes q, k, v and options as `ringlet.attention` does
     ours: bool = False
     exact: bool = True
+    fp8: bool = False  # its input is converted beforehand, with one descale for each head
     heads_first: bool = (
         False  # unless they are packed, its tensors are [batch, heads, tokens, size]
     )
     setting: Callable[[], Any] = contextlib.nullcontext  # entered outside the timed calls
 
 
-def ringlet_on(backend: str, label: str) -> Contestant:
-    return Contestant(f"ringlet {label}", functools.partial(attention, backend=backend), ours=True)
+def ringlet_on(backend: str, label: str, **options: Any) -> Contestant:
+    attend = functools.partial(attention, backend=backend, **options)
+    return Contestant(f"ringlet {label}", attend, ours=True)
+
+
+def in_fp8(contestant: Contestant, exact: bool) -> Contestant:
+    return contestant._replace(name=f"{contestant.name}, FP8", fp8=True, exact=exact)
 
 
 def installed_peers(device: torch.device) -> list[Contestant]:

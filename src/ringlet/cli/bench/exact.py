@@ -1,4 +1,7 @@
-"""The float64 answer that contestants are compared with: that of the first head."""
+"""The float64 answer that contestants are compared with."""
+
+import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,16 +11,37 @@ from .workloads import Workload
 _ROWS = 1024
 
 
-def first_head(x: Tensor) -> Tensor:
+def error_meter(workload: Workload, tensors: list[Tensor]) -> Callable[[list[Tensor]], float]:
+    """From a contestant's results to their relative error.
+
+    On noise the first head stands for all. A file's heads differ, so its forward's error is that of
+    a whole batch entry, averaged over the entries.
+    """
+    if workload.backward or not workload.file:
+        exact = _exact_answer(workload, tensors)
+        return lambda found: (
+            (torch.cat([*map(_first_head, found)]) - exact).norm() / exact.norm()
+        ).item()
+    (batch, _, heads, _), answers = tensors[0].shape, []
+    for entry, head in itertools.product(range(batch), range(heads)):
+        own = [x[entry, :, head * x.shape[2] // heads][None, :, None] for x in tensors]
+        answers.append(_exact_answer(workload, own))
+    whole = torch.stack(answers).unflatten(0, (batch, heads)).transpose(1, 2).flatten(1)
+    return lambda found: (
+        ((found[0].flatten(1) - whole).norm(dim=1) / whole.norm(dim=1)).mean().item()
+    )
+
+
+def _first_head(x: Tensor) -> Tensor:
     return x.detach()[0, :, 0].double()
 
 
-def exact_answer(workload: Workload, tensors: list[Tensor]) -> Tensor:
-    """The output, or for backward, the three gradients end to end."""
+def _exact_answer(workload: Workload, tensors: list[Tensor]) -> Tensor:
+    """The first head's output, or for backward, the three gradients end to end."""
     # The gradients of the first K and V come from all the heads that share them.
     group = tensors[0].shape[2] // tensors[1].shape[2] if workload.backward else 1
     q, dout = (x[0, :, :group].transpose(0, 1).double() for x in (tensors[0], tensors[3]))
-    k, v = map(first_head, tensors[1:3])
+    k, v = map(_first_head, tensors[1:3])
     q, k, v = (x.requires_grad_(workload.backward) for x in (q, k, v))
     key_mask, rows = workload.options(q.device).get("key_mask"), []
     keys, cuts = torch.arange(len(k), device=q.device), torch.tensor(workload.cuts, device=q.device)

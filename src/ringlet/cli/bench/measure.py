@@ -13,8 +13,8 @@ from torch.utils.benchmark import Timer
 
 from ..failure import one_line
 from .contestants import Contestant
-from .exact import exact_answer, first_head
-from .workloads import Workload
+from .exact import error_meter
+from .workloads import Workload, to_fp8
 
 # A graph holds up to 20 calls, so that starting it doesn't count, or as few as make this much work.
 _OPERATIONS_IN_GRAPH = 5e11
@@ -36,14 +36,14 @@ def measure(
     workload: Workload, tensors: list[Tensor], contestants: list[Contestant], rounds: int
 ) -> list[Result]:
     """`tensors` are q, k, v and the output's gradient."""
-    exact = None if workload.dropout_p else exact_answer(workload, tensors)
+    error_of = None if workload.dropout_p else error_meter(workload, tensors)
     results, entries = [], []
     for contestant in contestants:
         results.append(Result(contestant.name))
         try:
             with contestant.setting(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                entries.append(_Entry(contestant, workload, tensors, exact, results[-1]))
+                entries.append(_Entry(contestant, workload, tensors, error_of, results[-1]))
         except Exception as error:  # Each peer has its own way to refuse a call.
             results[-1].skipped = one_line(error)[:120]
     for turn in range(rounds * len(entries)):
@@ -66,7 +66,7 @@ class _Entry:
         contestant: Contestant,
         workload: Workload,
         tensors: list[Tensor],
-        exact: Tensor | None,
+        error_of: Callable[[list[Tensor]], float] | None,
         result: Result,
     ) -> None:
         self.contestant, self.result, self._on_gpu = contestant, result, tensors[0].is_cuda
@@ -76,9 +76,7 @@ class _Entry:
         self._timed: Callable[[], object] = self._call
         self._calls = 1
         answer = [from_native(x) for x in self._call()]
-        if exact is not None:
-            difference = torch.cat([first_head(x) for x in answer]) - exact
-            result.error = (difference.norm() / exact.norm()).item()
+        result.error = error_of(answer) if error_of else None
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
@@ -124,8 +122,14 @@ def _bind(
             return x[0] if x.dim() == 4 else x[None]
         return x.transpose(1, 2) if contestant.heads_first else x
 
+    options = workload.options(tensors[0].device)
+    if contestant.fp8:
+        narrow = to_fp8(tensors[:3])
+        tensors = [*(x for x, _ in narrow), tensors[3]]
+        for name, (_, descale) in zip("qkv", narrow, strict=True):
+            options[f"{name}_descale"] = descale.repeat(workload.sequences or 1, 1)
     copies = [swap_layout(x.clone()) for x in tensors]  # Sage changes its keys.
-    qkv, options = copies[:3], workload.options(tensors[0].device)
+    qkv = copies[:3]
     if not workload.backward:
         return lambda: [contestant.attend(*qkv, **options)], swap_layout
     out = contestant.attend(*(x.requires_grad_() for x in qkv), **options)

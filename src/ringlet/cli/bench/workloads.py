@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...masks import band
+from ...problem import FP8
 
 
 class Workload(NamedTuple):
@@ -21,6 +22,9 @@ class Workload(NamedTuple):
     dropout_p: float = 0.0
     backward: bool = False
     graph: bool = False  # replayed from a CUDA graph
+    fp8: bool = False  # the input lies on e4m3's grid, so that 8-bit contestants lose nothing
+    quantize: bool = False  # approximate contestants join
+    file: str | None = None  # that holds q, k and v, in place of noise
 
     def __str__(self) -> str:
         chosen = list(self._asdict().items())[1:]
@@ -33,10 +37,16 @@ class Workload(NamedTuple):
         like_q = batch, self.queries or tokens, heads, size
         like_k = batch, tokens, self.kv_heads or heads, size
         generator = torch.Generator(device).manual_seed(0)
-        return [
+        *qkv, dout = (
             torch.randn(shape, device=device, dtype=dtype, generator=generator)
             for shape in (like_q, like_k, like_k, like_q)
-        ]
+        )
+        if self.file:
+            saved = torch.load(self.file, device)
+            qkv = [saved[name].to(dtype) for name in "qkv"]
+        if self.fp8:
+            qkv = [(x.float() * _by_head(descale, x)).to(dtype) for x, descale in to_fp8(qkv)]
+        return [*qkv, dout]
 
     @property
     def cuts(self) -> list[int]:
@@ -82,6 +92,20 @@ class Workload(NamedTuple):
         return 4 * batch * heads * pairs * size * (2.5 if self.backward else 1)
 
 
+def _by_head(descale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return descale.repeat_interleave(x.shape[2] // descale.shape[1], 1)[:, None, :, None]
+
+
+def to_fp8(qkv: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each in e4m3, with a descale for each batch entry and K/V head: a power of 2."""
+    narrow, kv_heads = [], qkv[1].shape[2]
+    for x in qkv:
+        largest = x.unflatten(2, (kv_heads, -1)).abs().amax((1, 3, 4)).float().clamp(min=1e-30)
+        descale = (largest / torch.finfo(FP8).max).log2().ceil().exp2()
+        narrow.append(((x / _by_head(descale, x)).to(FP8), descale))
+    return narrow
+
+
 _TRAINING = (2, 16, 8192, 128)
 PRESETS = {
     "flux-1024": Workload((1, 24, 4608, 128)),
@@ -117,6 +141,8 @@ def parse(name: str) -> dict[str, Workload]:
     """The workloads that a name on the command line stands for, by name."""
     if name in PRESETS:
         return {name: PRESETS[name]}
+    if name.endswith(".pt"):
+        return {name: _describe_file(name)}
     if name != "sweep":
         return {name: _parse_shape(name)}
     workloads = [
@@ -126,6 +152,26 @@ def parse(name: str) -> dict[str, Workload]:
         for shape in shapes.split()
     ]
     return {str(workload): workload for workload in workloads}
+
+
+def _describe_file(name: str) -> Workload:
+    saved = torch.load(name, "meta")
+    found = [saved.get(key) for key in "qkv"] if isinstance(saved, dict) else [None]
+    if not all(isinstance(x, torch.Tensor) and x.dim() == 4 for x in found) or (
+        saved["k"].shape != saved["v"].shape
+    ):
+        raise ValueError(
+            f"{name} doesn't hold q, k and v. Write it with torch.save({{'q': q, 'k': k, 'v': v, "
+            "'causal': False}, file), as [batch, tokens, heads, size], with k and v of one shape."
+        )
+    (batch, queries, heads, size), (_, tokens, kv_heads, _) = saved["q"].shape, saved["k"].shape
+    return Workload(
+        (batch, heads, tokens, size),
+        kv_heads if kv_heads != heads else None,
+        queries if queries != tokens else None,
+        bool(saved.get("causal")),
+        file=name,
+    )
 
 
 def _parse_shape(name: str) -> Workload:

@@ -25,6 +25,9 @@ def generate(
         int | None, Option(min=1, help="The Ulysses degree. Default: all GPUs, or 2 on a CPU.")
     ] = None,
     backend: Annotated[str, Option(help="A name from `ringlet info`.")] = "auto",
+    quantize: Annotated[
+        bool, Option("--quantize", help="Approximate 8-bit attention and transfer, where faster.")
+    ] = False,
     steps: Annotated[int | None, Option(min=1, help="Default: the model's own.")] = None,
     height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
@@ -43,7 +46,18 @@ def generate(
     if os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
         _check_output(output)
     job = Job(
-        model, prompt, ring, ulysses, backend, steps, height, width, seed, verify, str(output)
+        model,
+        prompt,
+        ring,
+        ulysses,
+        backend,
+        quantize,
+        steps,
+        height,
+        width,
+        seed,
+        verify,
+        str(output),
     )
     if dist.is_torchelastic_launched() or ring * ulysses == 1:
         from .rank import run  # Importing diffusers takes seconds, which the launcher can spare.

@@ -9,6 +9,7 @@ class Job(NamedTuple):
     ring: int
     ulysses: int
     backend: str
+    quantize: bool
     steps: int | None
     height: int | None
     width: int | None

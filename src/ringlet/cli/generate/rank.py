@@ -24,9 +24,11 @@ def run(job: Job) -> None:
     leads = not parallel or dist.get_rank() == 0
     pipeline = _load(job, device)
     enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
-    set_attention_backend(pipeline, job.backend)
+    set_attention_backend(pipeline, job.backend, quantize=job.quantize)
     pipeline.set_progress_bar_config(disable=not leads)
-    verification = Verification(pipeline.transformer) if job.verify and leads else None
+    verification = (
+        Verification(pipeline.transformer, job.quantize) if job.verify and leads else None
+    )
 
     start = time.perf_counter()
     image = _draw(pipeline, job)
@@ -39,7 +41,8 @@ def run(job: Job) -> None:
         raise RuntimeError("The image has NaN or infinite pixels, so it wasn't saved.")
     pipeline.image_processor.numpy_to_pil(image.numpy())[0].save(job.output)
     print(
-        f"Saved {job.output}: backend {_backend_used(pipeline.transformer, job.backend)}, "
+        f"Saved {job.output}: backend {_backend_used(pipeline.transformer, job.backend)}"
+        f"{' with --quantize' * job.quantize}, "
         f"ring {job.ring} x Ulysses {job.ulysses}, {seconds:.2f} s on {device.type}",
         flush=True,
     )

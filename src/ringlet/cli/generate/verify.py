@@ -10,13 +10,15 @@ from ... import disable_parallelism
 
 # The relative difference in one step's output that rounding can explain.
 _ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 0.04}
+_QUANTIZING = 0.03  # and what rounding q, k and v to 8 bits can add
 
 
 class Verification:
     """Later steps magnify rounding, so the verdict rests on single steps, given the same input."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, quantized: bool = False) -> None:
         self._model = model
+        self._allowed = _ROUNDING[model.dtype] + quantized * _QUANTIZING
         self._inputs: list[Any] = []  # of the first step and of the latest
         self._outputs: list[Tensor] = []
         self._hooks = [
@@ -40,7 +42,7 @@ class Verification:
         for (args, kwargs), output in zip(self._inputs, self._outputs, strict=True):
             alone = self._model(*args, **kwargs)[0].double()
             errors.append((output - alone).norm() / alone.norm())
-        step, allowed = torch.stack(errors).max().item(), _ROUNDING[self._model.dtype]
+        step, allowed = torch.stack(errors).max().item(), self._allowed
         pixels = (image - draw()).abs() * 255
         print(
             f"Difference from one device: {step:.1e} in a step (rounding allows {allowed:.0e}); "

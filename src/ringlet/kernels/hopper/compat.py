@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -22,6 +23,7 @@ else:
     aggregate = triton.language.core._aggregate
     tma_load = tma.async_copy_global_to_shared
 
+copy_async = async_copy.async_load if _VERSION >= (3, 9) else async_copy.async_copy_global_to_shared
 sync_partition = gl.barrier if _VERSION >= (3, 7) else gl.thread_barrier
 
 

@@ -9,21 +9,38 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..sizes import Sizes
-from . import handoff, softmax, tickets
+from . import handoff, scaling, softmax, tickets
 from .pipeline import barriers, channel_from, follow_earlier_kernels, give_turn
 from .registers import ROWS, VECTOR, accumulator, accumulator_layout
 from .results import Result
+from .rough import attend_roughly
 from .schedule import Schedule, Work
 from .softmax import CAREFUL, FIXED, RUNNING
 from .tickets import Queue
 from .tile import Job, attend, has_room_for_q, load, store
-from .walk import Extras, Walk
+from .walk import Extras, Walk, is_scaled
 
 # Note [Second pass]
 # A row that the first pass can't trust gets NaN for its LSE, and sets the bit of its item, modulo
 # 32. When all warpgroups have finished, the program reads those bits and goes through the marked
 # items again with the CAREFUL softmax. Only the rows with a NaN are stored, so that a row's result
 # never depends on its neighbours.
+
+
+@gluon.jit
+def _attend(
+    job: Job,
+    walk: Walk,
+    tiles_done: gl.tensor,
+    number: gl.tensor,
+    GROUP: gl.constexpr,
+    MODE: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tuple:
+    if V.int8 and MODE == FIXED:
+        return attend_roughly(job, walk, tiles_done, number, GROUP, V)
+    else:
+        return attend(job, walk, tiles_done, number, GROUP, MODE, V)
 
 
 @gluon.jit
@@ -95,7 +112,7 @@ def _scheduled_warpgroup(
         work = schedule.work(item)
         if work.first < work.stop:
             walk = _walk(job.sizes, work, V)
-            shift, total, sums = attend(job, walk, tiles_done, steps_done, GROUP, MODE, V)
+            shift, total, sums = _attend(job, walk, tiles_done, steps_done, GROUP, MODE, V)
             tiles_done += 1
             steps_done += walk.steps
             if work.first > 0 and work.stop == schedule.steps:
@@ -116,7 +133,7 @@ def _scheduled_warpgroup(
         work = schedule.work(item)
         if (failed >> (item & 31) & 1 != 0) & (work.first < work.stop):
             whole = _walk(job.sizes, schedule.whole(work), V)
-            shift, total, sums = attend(job, whole, tiles_done, steps_done, GROUP, CAREFUL, V)
+            shift, total, sums = _attend(job, whole, tiles_done, steps_done, GROUP, CAREFUL, V)
             tiles_done += 1
             steps_done += schedule.steps
             store(job, whole, shift, total, sums, GROUP, CAREFUL, V)
@@ -160,7 +177,7 @@ def _serve(
     while tickets.has_work(job.mail, item):
         walk = tickets.receive(job.mail, item)
         if walk.steps > 0:
-            shift, total, sums = attend(job, walk, tiles, steps, GROUP, MODE, V)
+            shift, total, sums = _attend(job, walk, tiles, steps, GROUP, MODE, V)
             tiles += 1
             steps += walk.steps
             if MODE != CAREFUL:
@@ -216,10 +233,11 @@ def hopper_attention_forward(
     order: gl.tuple,  # the other fields of a Schedule or a Queue
     sizes: Sizes,
     extras: Extras,
+    factors: gl.tuple,  # the first two fields of `scaling.Factors`, or none
     V: gl.constexpr,
 ) -> None:
     # The next tile's queries load early, into a second slot unless this one is free or huge.
-    IN_REGISTERS: gl.constexpr = q.dtype == gl.bfloat16 and has_room_for_q(V)
+    IN_REGISTERS: gl.constexpr = v.dtype == gl.bfloat16 and has_room_for_q(V)
     Q_SLOTS: gl.constexpr = 1 if IN_REGISTERS or V.width == 256 else 2
     q_channels = ()
     for _ in gl.static_range(gl.constexpr(V.groups)):
@@ -236,6 +254,7 @@ def hopper_attention_forward(
         gl.allocate_shared_memory(gl.int32, [V.groups, ROWS], VECTOR),
         barriers(1, V.groups),
         workspace if V.plain else tickets.open_mail(V),
+        scaling.open_factors(factors, V) if is_scaled(V) else workspace,
     )
     if V.plain:
         order = (Schedule(*order), workspace.to(gl.pointer_type(gl.float32)))

@@ -1,5 +1,7 @@
 """Hiding scores at the edges of a walk, and clearing the padding that tiles carry in."""
 
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
@@ -28,8 +30,9 @@ def hide(
     left: gl.tensor,
     GROUP: gl.constexpr,
     V: gl.constexpr,
+    HIDDEN: gl.constexpr = -math.inf,
 ) -> gl.tensor:
-    """The scores of an edge, with -inf where they are hidden."""
+    """The scores of an edge, with `HIDDEN` where they are hidden."""
     # Without a side effect in the caller's branch, the compiler would mask at every step.
     left = opaque(left)
     split = by_lane(scores)
@@ -45,7 +48,7 @@ def hide(
     if lists_runs(V):
         visible &= gl.load(run_record(extras, walk, step) + lanes)
     bit = 1 << along(1, V.columns // 8, LAYOUT) * 2 + along(3, 2, LAYOUT)
-    split = gl.where(visible & bit != 0, split, float("-inf"))
+    split = gl.where(visible & bit != 0, split, HIDDEN)
     return gl.convert_layout(split.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
 

@@ -80,6 +80,17 @@ class Channel:
     ) -> None:
         """Reserve, and start loading a tile. What lies outside the tensor arrives as zeros."""
         self.reserve(number)
+        self.fill(number, source, batch, head, row)
+
+    @gluon.jit
+    def fill(
+        self,
+        number: gl.tensor,
+        source: tma.tensor_descriptor,
+        batch: gl.tensor,
+        head: gl.tensor,
+        row: gl.tensor,
+    ) -> None:
         filled = self.filled.index(self.index(number))
         mbarrier.expect(filled, source.block_type.nbytes)
         tma_load(source, [batch, head, row, 0], filled, self.slot(number))
@@ -110,6 +121,41 @@ def channel_from(
     return open_channel(memory, 1, readers)
 
 
+# Note [Named barriers]
+# A multiprocessor has 16. Triton numbers its own from 0: two, and one for each further partition.
+# Ours are the warpgroups' turns, and from 15 down, one for each slot of the forward's K and V.
+# Releasing a slot through an mbarrier would make Triton synchronise the warpgroup before and after.
+_FIRST_TURN = 6
+
+
+@gluon.constexpr_function
+def _slot_instruction(action: str, groups: int) -> str:
+    return f"bar.{action} $1, {128 * groups + 32};"
+
+
+@gluon.jit
+def _at_slot(
+    ACTION: gl.constexpr, channel: Channel, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+) -> None:
+    gl.static_assert(V.groups + 2 * V.stages <= 10, "There are too few named barriers.")
+    barrier = 16 - (SIDE + 1) * V.stages + channel.index(number)
+    gl.inline_asm_elementwise(
+        _slot_instruction(ACTION, V.groups), "=r,r", [barrier], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def reserve_named(channel: Channel, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> None:
+    """`Channel.reserve`, for K (side 0) or V (side 1). Call it exactly once for each number."""
+    if number >= V.stages:
+        _at_slot("sync", channel, number, SIDE, V)
+
+
+@gluon.jit
+def release_named(channel: Channel, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> None:
+    _at_slot("arrive", channel, number, SIDE, V)
+
+
 @gluon.jit
 def follow_earlier_kernels() -> None:
     """For a kernel that may start before they end. It may touch global memory only after this."""
@@ -124,8 +170,7 @@ def follow_earlier_kernels() -> None:
 
 @gluon.constexpr_function
 def _turn_instruction(action: str, group: int) -> str:
-    first_free_barrier = 8  # Triton numbers its own from 0: two, and one for each partition.
-    return f"bar.{action} {first_free_barrier + group}, 256;"
+    return f"bar.{action} {_FIRST_TURN + group}, 256;"
 
 
 @gluon.jit

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .results import UNIT, Result
 
@@ -106,6 +106,7 @@ def merge_splits(
 ) -> None:
     """Merge one query's results over runs of keys. Each run has its own set of batches."""
     gdc_wait()  # It is launched while the forward kernel still runs.
+    gdc_launch_dependents()
     program = tl.program_id(0)
     batch, head, row = program // queries // heads, program // queries % heads, program % queries
     batches = tl.num_programs(0) // queries // heads

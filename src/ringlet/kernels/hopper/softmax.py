@@ -18,7 +18,7 @@ CAREFUL = gl.constexpr(2)  # the same, and safe for scores and values of any siz
 
 # A merge may flush a weight below 2**-126 to zero. Under this limit, that loses less than 2**-30.
 _LARGEST_TOTAL = gl.constexpr(2.0**96)
-_UNSET = gl.constexpr(-(2.0**127))  # the shift of a row that has seen no key
+UNSET = gl.constexpr(-(2.0**127))  # the shift of a row that has seen no key
 
 
 @gluon.jit
@@ -28,18 +28,24 @@ def lane_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def down_rows(x: gl.tensor) -> gl.tensor:
+    """A scalar, or one value for each row, ready to broadcast over scores."""
+    return x[:, None] if len(x.shape) == 1 else x
+
+
+@gluon.jit
 def row_shift(scores: gl.tensor, scale: gl.tensor, MODE: gl.constexpr) -> gl.tensor:
     """The rows' maxima: scaled already, except for CAREFUL."""
     if MODE == CAREFUL:
         return gl.maximum(gl.max(scores, 1), -3.4e38)
     else:
-        return gl.maximum(gl.max(scores, 1) * scale, _UNSET)
+        return gl.maximum(gl.max(scores, 1) * scale, UNSET)
 
 
 @gluon.jit
 def settled(shift: gl.tensor, scores: gl.tensor, scale: gl.tensor) -> gl.tensor:
     """A row that has seen no key has no sums to rescale, so it can still choose its fixed shift."""
-    return gl.where(shift == _UNSET, row_shift(scores, scale, FIXED), shift)
+    return gl.where(shift == UNSET, row_shift(scores, scale, FIXED), shift)
 
 
 @gluon.jit
@@ -51,7 +57,7 @@ def weigh(
         # headroom keeps the weights' sum under 1, so that no sum of values can overflow.
         return gl.exp2((scores - shift[:, None]) * scale - headroom)
     else:
-        return gl.exp2(scores * scale - shift[:, None])
+        return gl.exp2(scores * down_rows(scale) - shift[:, None])
 
 
 @gluon.jit
@@ -72,7 +78,7 @@ def times_rows(matrix: gl.tensor, factors: gl.tensor) -> gl.tensor:
 def trusted(shift: gl.tensor, total: gl.tensor, weighted: gl.tensor) -> gl.tensor:
     """The rows' totals, with NaN for each row whose sums left the safe range."""
     zero_or_nan = gl.convert_layout(gl.sum(weighted * 0.0, 1), total.type.layout)
-    in_range = gl.where(shift == _UNSET, total == 0, (total > 0.5) & (total < _LARGEST_TOTAL))
+    in_range = gl.where(shift == UNSET, total == 0, (total > 0.5) & (total < _LARGEST_TOTAL))
     return gl.where(in_range, total + zero_or_nan, float("nan"))
 
 

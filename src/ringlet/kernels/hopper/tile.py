@@ -8,12 +8,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ..sizes import Sizes
 from ..softcap import tanh
-from . import dropout, masking, softmax, tickets
-from .pipeline import Channel, give_turn, wait_for_turn
+from . import dropout, masking, scaling, softmax, tickets
+from .compat import sync_partition
+from .pipeline import Channel, give_turn, release_named, reserve_named, wait_for_turn
 from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque
 from .results import Result, load_rows, store_rows
 from .softmax import CAREFUL, FIXED
-from .walk import Extras, Variant, Walk, is_edge, left_of
+from .walk import Extras, Variant, Walk, is_edge, is_scaled, left_of
 
 
 class Job(NamedTuple):
@@ -30,12 +31,24 @@ class Job(NamedTuple):
     failures: gl.shared_memory_descriptor  # see Note [Second pass]
     failures_known: gl.shared_memory_descriptor
     mail: tickets.Mail  # unless the variant is plain
+    factors: scaling.Factors  # if q and k have 8 bits
 
 
 @gluon.constexpr_function
 def has_room_for_q(variant: Variant) -> bool:
     """Whether a warpgroup with a fixed shift can keep its queries in registers."""
     return variant.groups <= 2 and not (variant.width == 256 or variant.dropout or variant.softcap)
+
+
+@gluon.jit
+def _load_keys(
+    job: Job, k: gl.tensor, walk: Walk, step: gl.tensor, number: gl.tensor, V: gl.constexpr
+) -> None:
+    left = left_of(job.extras, walk, step, V)
+    reserve_named(job.k, number, 0, V)
+    if V.int8:
+        scaling.load_step(job.factors, job.k, number, job.sizes, walk, left)
+    job.k.fill(number, k, walk.batch, walk.head // job.sizes.group, left)
 
 
 @gluon.jit
@@ -50,22 +63,54 @@ def load(
     q, k, v = sources
     kv_head = walk.head // job.sizes.group
     # Tiles are sent in the order in which they are used: K runs one step ahead of V.
-    job.k.load(number, k, walk.batch, kv_head, left_of(job.extras, walk, 0, V))
+    _load_keys(job, k, walk, 0, number, V)
     for group in gl.static_range(gl.constexpr(V.groups)):
         job.q[group].load(tiles_done, q, walk.batch, walk.head, walk.top + group * ROWS)
     for step in range(walk.steps):
         if not V.plain:
             tickets.ask_in_walk(job.mail, walk.steps - step)
         if step + 1 < walk.steps:
-            job.k.load(number + 1, k, walk.batch, kv_head, left_of(job.extras, walk, step + 1, V))
-        job.v.load(number, v, walk.batch, kv_head, left_of(job.extras, walk, step, V))
+            _load_keys(job, k, walk, step + 1, number + 1, V)
+        left = left_of(job.extras, walk, step, V)
+        reserve_named(job.v, number, 1, V)
+        job.v.fill(number, v, walk.batch, kv_head, left)
         number += 1
 
 
 @gluon.jit
-def _start_scores(job: Job, q: gl.tensor, number: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def queries_of(
+    job: Job, tiles_done: gl.tensor, GROUP: gl.constexpr, MODE: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    job.q[GROUP].wait(tiles_done)
+    q = job.q[GROUP].tile(tiles_done)
+    if MODE != FIXED or not has_room_for_q(V):
+        return q
+    elif is_scaled(V):
+        return q.load(gl.DotOperandLayout(0, scaling.product_layout(V.columns), 4))
+    else:
+        return q.load(gl.DotOperandLayout(0, accumulator_layout(V.columns), 2))
+
+
+@gluon.jit
+def start_scores(job: Job, q: gl.tensor, number: gl.tensor, V: gl.constexpr) -> gl.tensor:
     keys = job.k.tile(number).permute([1, 0])
-    return warpgroup_mma(q, keys, accumulator(V.columns), use_acc=False, is_async=True)
+    if is_scaled(V):
+        return scaling.start_product(q, keys, V)
+    else:
+        return warpgroup_mma(q, keys, accumulator(V.columns), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _finish_scores(
+    job: Job, product: gl.tensor, factors: gl.tensor, number: gl.tensor, V: gl.constexpr
+) -> gl.tensor:
+    """This releases the keys. `factors` are those of the rows, unless the scale holds them."""
+    if is_scaled(V):
+        product = scaling.as_scores(job.factors, product, job.k.index(number), V)
+    release_named(job.k, number, 0, V)
+    if factors is not None:
+        product *= factors[:, None]
+    return product
 
 
 @gluon.jit
@@ -81,7 +126,7 @@ def _capped_and_masked(
 
 
 @gluon.jit
-def _place(job: Job, walk: Walk, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def place_of(job: Job, walk: Walk, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
     left = left_of(job.extras, walk, step, V)
     return step, left, is_edge(job.extras, walk, step, left, V)
 
@@ -131,19 +176,22 @@ def attend(
     if MODE == CAREFUL and job.v.slots.dtype == gl.bfloat16:
         headroom = gl.ceil(gl.log2(job.sizes.columns.to(gl.float32))) + 1.0
     seed = gl.load(job.extras.seed) if V.dropout else 0
+    # Folded into the scale, a factor of 0 or less turns hidden scores to NaN or inf, and so fails.
+    FOLDED: gl.constexpr = MODE != CAREFUL and not V.softcap
+    if is_scaled(V):
+        of_rows = scaling.of_rows(job.factors, job.sizes, walk, scaling.FACTOR, GROUP, V)
+        scale = scale * of_rows if FOLDED else scale
+    factors = of_rows if is_scaled(V) and not FOLDED else None
 
-    place = _place(job, walk, 0, V)
-    job.q[GROUP].wait(tiles_done)
-    q = job.q[GROUP].tile(tiles_done)
-    if Q_IN_REGISTERS:
-        q = q.load(gl.DotOperandLayout(0, accumulator_layout(V.columns), 2))
+    place = place_of(job, walk, 0, V)
+    q = queries_of(job, tiles_done, GROUP, MODE, V)
     job.k.wait(number)
-    pending_scores = _start_scores(job, q, number, V)
+    pending_scores = start_scores(job, q, number, V)
     words = _draw(job, seed, walk, place, GROUP, V)
-    scores = warpgroup_mma_wait(0, deps=[pending_scores])
+    product = warpgroup_mma_wait(0, deps=[pending_scores])
     if Q_IN_REGISTERS:
         job.q[GROUP].release(tiles_done)
-    job.k.release(number)
+    scores = _finish_scores(job, product, factors, number, V)
     scores = _capped_and_masked(job, scores, walk, place, GROUP, V)
     shift = softmax.row_shift(scores, scale, MODE)
     only_edges = place[2]  # so some row may have seen nothing yet
@@ -154,17 +202,18 @@ def attend(
     _wait_for_values(job, walk, place, number, MODE, V)
 
     for step in range(1, walk.steps):
-        here = _place(job, walk, step, V)
+        here = place_of(job, walk, step, V)
         job.k.wait(number + 1)
         if V.groups > 1:
             wait_for_turn(GROUP)
-        next_scores = _start_scores(job, q, number + 1, V)
+        next_scores = start_scores(job, q, number + 1, V)
         pending_sums = warpgroup_mma(operand, job.v.tile(number), weighted, is_async=True)
         if V.groups > 1:
             give_turn((GROUP + 1) % V.groups)
+        sync_partition()  # Triton wants one in each step, and here the warps are idle anyway.
         next_words = _draw(job, seed, walk, here, GROUP, V)
-        scores = warpgroup_mma_wait(1, deps=[next_scores])
-        job.k.release(number + 1)
+        product = warpgroup_mma_wait(1, deps=[next_scores])
+        scores = _finish_scores(job, product, factors, number + 1, V)
         scores = _capped_and_masked(job, scores, walk, here, GROUP, V)
         if MODE != FIXED:
             raised = gl.maximum(shift, softmax.row_shift(scores, scale, MODE))
@@ -183,7 +232,7 @@ def attend(
             totals = opaque(totals)
             _wait_for_values(job, walk, here, number + 1, MODE, V)
         weighted = warpgroup_mma_wait(0, deps=[pending_sums])
-        job.v.release(number)
+        release_named(job.v, number, 1, V)
         if MODE != FIXED:
             weighted = softmax.times_rows(weighted, decay)
         operand = _survivors(job, fresh, next_words, V)
@@ -200,7 +249,7 @@ def attend(
     if MODE == CAREFUL:
         shift = shift * scale + headroom
     weighted = warpgroup_mma_wait(0, deps=[last_sums])
-    job.v.release(number)
+    release_named(job.v, number, 1, V)
     return shift, total, weighted
 
 

@@ -41,6 +41,8 @@ class Variant:
     key_mask: bool = False
     softcap: bool = False
     dropout: bool = False
+    fp8: bool = False  # of q and k: see `scaling`
+    int8: bool = False
 
 
 class Extras(NamedTuple):
@@ -70,6 +72,11 @@ class Walk(NamedTuple):
 @gluon.constexpr_function
 def lists_runs(variant: Variant) -> bool:
     return variant.key_mask and not variant.rows_are_keys
+
+
+@gluon.constexpr_function
+def is_scaled(variant: Variant) -> bool:
+    return variant.fp8 or variant.int8
 
 
 @gluon.constexpr_function
@@ -123,7 +130,7 @@ def plan_walk(
         inner_begin = gl.maximum(inner_begin, gl.max(first, 0))
         inner_end = gl.minimum(inner_end, gl.min(stop, 0))
 
-    ALIGN: gl.constexpr = V.columns if lists_runs(V) or V.adds_dq else skew_mask(V) + 1
+    ALIGN: gl.constexpr = V.columns if lists_runs(V) or V.adds_dq or V.int8 else skew_mask(V) + 1
     before = skew(sizes.first_column, V)
     start = (gl.minimum(begin, end) + before) // ALIGN * ALIGN
     steps = gl.where(begin < end, gl.cdiv(end + before - start, V.columns), 0)

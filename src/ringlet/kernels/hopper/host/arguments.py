@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...call import Call
+from ...eight_bit import TAIL
 from ...sizes import Sizes
 from ...softcap import LOG2_E
 from ..compat import BareDescriptor
@@ -37,13 +38,13 @@ def options_of(call: Call) -> tuple[str, ...]:
     return tuple(name for name, value in zip(names, given, strict=True) if value is not None)
 
 
-def fits_tma(strides: Sequence[int]) -> bool:
+def fits_tma(strides: Sequence[int], itemsize: int) -> bool:
     """TMA needs rows that are contiguous and start on multiples of 16 bytes."""
-    return strides[3] == 1 and not any(stride % UNIT.value for stride in strides[:3])
+    return strides[3] == 1 and not any(stride * itemsize % 16 for stride in strides[:3])
 
 
 def for_tma(x: Tensor) -> Tensor:
-    if fits_tma(x.stride()) and x.data_ptr() % 16 == 0:
+    if fits_tma(x.stride(), x.element_size()) and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -63,6 +64,15 @@ def geometry(x: Tensor) -> tuple[tuple[int, ...], int]:
 
 def result(x: Tensor, factor: float = 1.0) -> Result:
     return Result(x, *geometry(x), factor)
+
+
+def factors_for(q: Tensor, k: Tensor, call: Call) -> tuple[Any, ...]:
+    """The first two fields of `scaling.Factors`."""
+    if call.descales is not None:
+        return tuple([(x, *x.stride()) for x in call.descales[:2]])
+    return tuple(
+        [(x.data_ptr() + x.shape[3] - TAIL, *[n // 4 for n in x.stride()[:3]]) for x in (q, k)]
+    )
 
 
 def skew(first: int, variant: Variant) -> int:

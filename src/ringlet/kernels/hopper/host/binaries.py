@@ -21,6 +21,12 @@ from ..tickets import Queue
 from ..walk import Extras, Variant
 
 _INT = 3
+_ELEMENTS = {
+    torch.bfloat16: gl.bfloat16,
+    torch.float16: gl.float16,
+    torch.float8_e4m3fn: gl.float8e4nv,
+    torch.int8: gl.int8,
+}
 
 
 def _aligned(dtype: torch.dtype) -> torch.Tensor:
@@ -33,8 +39,7 @@ def _unaligned(dtype: torch.dtype) -> torch.Tensor:
 
 def _descriptor(dtype: torch.dtype, rows: int, width: int) -> TensorDescriptor:
     block = [1, 1, rows, width]
-    element = gl.bfloat16 if dtype == torch.bfloat16 else gl.float16
-    layout = gl.NVMMASharedLayout.get_default_for(block, element)
+    layout = gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[dtype])
     example = torch.empty(block, dtype=dtype, device="meta")
     return TensorDescriptor.from_tensor(example, block, layout)
 
@@ -58,16 +63,20 @@ def _compile(kernel: Any, *examples: Any, **options: Any) -> Any:
 
 @functools.cache
 def forward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
-    heights = ROWS.value, variant.columns, variant.columns
+    """`dtype` is that of q and k."""
+    scaled, strided = dtype.itemsize == 1, (_unaligned(torch.float32), _INT, _INT, _INT)
     return _compile(
         hopper_attention_forward,
-        *(_descriptor(dtype, rows, variant.width) for rows in heights),
+        _descriptor(dtype, ROWS.value, variant.width),
+        _descriptor(dtype, variant.columns, variant.width),
+        _descriptor(torch.bfloat16 if scaled else dtype, variant.columns, variant.width),
         _result(out_dtype),
         _unaligned(torch.float32),
-        (_unaligned(torch.float32), _INT, _INT, _INT),
+        strided,
         _aligned(torch.int32),
         (_INT,) * 4,
         *_sizes_and_extras(),
+        (strided,) * 2 if scaled else (),
         variant,
         maxnreg={1: 144, 2: 168, 3: 128}[variant.groups],
         launch_pdl=True,

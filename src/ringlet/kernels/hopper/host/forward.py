@@ -11,7 +11,8 @@ import triton
 from torch import Tensor
 
 from .... import memory
-from ...call import Call
+from ...call import Call, Descales
+from ...eight_bit import TAIL
 from ...sizes import Sizes, sizes_of
 from ..compat import BareDescriptor, starter
 from ..handoff import record_floats
@@ -29,9 +30,16 @@ _SHORTEST = 0.8
 _SPLITTING_COST = 4
 
 
-def tiling_for(width: int, sizes: Sizes, busy: bool) -> tuple[int, int, int]:
-    """Warpgroups, keys in a step, and stages. `busy` is for options that take registers."""
+def tiling_for(
+    width: int, sizes: Sizes, busy: bool, eight_bit: bool = False
+) -> tuple[int, int, int]:
+    """Warpgroups, keys in a step, and stages. `busy` is for options that take registers.
+
+    8-bit keys leave room for more stages.
+    """
     columns, stages = {64: (128, 4), 128: (128, 2), 256: (64, 2)}[width]  # as shared memory allows
+    if eight_bit and width == 128:
+        stages = 3 if busy else 4
     if sizes.rows <= ROWS.value and width <= 128 and not busy:
         return 1, columns, stages
     if width > 64:
@@ -40,7 +48,9 @@ def tiling_for(width: int, sizes: Sizes, busy: bool) -> tuple[int, int, int]:
     # taller tiles waste more, both past the last query and along the edge of a band.
     wasted = -sizes.rows % (3 * ROWS.value) - -sizes.rows % (2 * ROWS.value)
     narrow = is_banded(sizes) and min(sizes.hi - sizes.lo, sizes.columns) < 4096
-    return 2 if busy or narrow or wasted > sizes.rows // 8 else 3, columns, stages
+    if busy or narrow or wasted > sizes.rows // 8:
+        return 2, columns, stages
+    return 3, columns, 3  # See Note [Named barriers].
 
 
 def divide(tiles: int, steps: int, multiprocessors: int, may_share: bool) -> tuple[int, ...]:
@@ -88,18 +98,22 @@ class _Launch(NamedTuple):
 def _prepare(
     device: int,
     dtype: torch.dtype,
-    shapes: tuple[torch.Size, ...],
+    shapes: tuple[tuple[int, ...], ...],
     strides: tuple[tuple[int, ...], ...],
     call: Call,
     merges: tuple[bool, bool],
     options: tuple[str, ...],
 ) -> _Launch:
     """The cache mustn't keep tensors alive, so `call` has none, and `options` names them."""
+    if dtype == torch.int8:  # TMA sees the values alone.
+        shapes = (*((*shape[:3], shape[3] - TAIL) for shape in shapes[:2]), shapes[2])
+    value_dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
     (batch, queries, heads, head_size), value_size = shapes[0], shapes[2][3]
     sizes = sizes_of(shapes[0], shapes[1], call, by_keys=False)
     width = arguments.width_for(head_size, value_size)
     flags = dict.fromkeys(options, True) | {"merges_lse": merges[0], "merges_out": merges[1]}
-    variant = Variant(width, *tiling_for(width, sizes, busy=bool(options)), **flags)
+    flags |= {"fp8": dtype == torch.float8_e4m3fn, "int8": dtype == torch.int8}
+    variant = Variant(width, *tiling_for(width, sizes, bool(options), dtype.itemsize == 1), **flags)
     tiles = batch * heads * arguments.tiles_in_head(sizes, variant)
     reach = min(sizes.columns, sizes.hi - sizes.lo + ROWS.value * variant.groups)
     steps, multiprocessors = -(-reach // variant.columns), arguments.multiprocessors(device)
@@ -116,14 +130,14 @@ def _prepare(
         programs, order = min(tiles, multiprocessors), [tiles, heads, section, splits]
         workspace_size = 1 + tiles
 
-    out_dtype = torch.float32 if call.partial or splits > 1 or variant.merges_out else dtype
+    out_dtype = torch.float32 if call.partial or splits > 1 or variant.merges_out else value_dtype
     out_shape = splits * batch, queries, heads, value_size
     out = memory.empty(torch.empty(0, device="meta"), out_shape, call.memory_order, out_dtype)
     return _Launch(
         starter(binaries.forward(device, dtype, out_dtype, variant), device, programs),
         variant,
         list(zip(*(map(arguments.heads_first, x) for x in (shapes, strides)), strict=True)),
-        not all(map(arguments.fits_tma, strides)),
+        not all(map(arguments.fits_tma, strides, (dtype.itemsize, dtype.itemsize, 2))),
         (out_shape, out.stride()),
         out_dtype,
         arguments.geometry(out),
@@ -139,7 +153,7 @@ def _prepare(
 def forward(
     q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE."""
+    """The output and the LSE. Beside a bf16 v, q and k may be FP8, or codes."""
     device = q.get_device()
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
@@ -148,9 +162,9 @@ def forward(
         return _forward_of_groups(q, k, v, call)
     out, bare = earlier.out if earlier else None, call
     options: tuple[str, ...] = ()
-    if call.key_mask is not None or call.packing or call.dropout or call.softcap:
+    if call.key_mask is not None or call.packing or call.dropout or call.softcap or call.descales:
         options = arguments.options_of(call)
-        bare = dataclasses.replace(call, key_mask=None, packing=None, dropout=None)
+        bare = dataclasses.replace(call, key_mask=None, packing=None, dropout=None, descales=None)
     shapes, strides = (q.shape, k.shape, v.shape), (q.stride(), k.stride(), v.stride())
     merges = earlier is not None, out is not None
     launch = _prepare(device, q.dtype, shapes, strides, bare, merges, options)
@@ -181,11 +195,12 @@ def forward(
         launch.order,
         sizes,
         extras,
+        arguments.factors_for(q, k, call) if q.dtype != v.dtype else (),
         launch.variant,
     )
     if launch.lse_shape[0] == q.shape[0]:
         return out, lse
-    return _merge_splits(q, out, lse, call, launch.variant.width)
+    return _merge_splits(q, out, lse, call, launch.variant.width, v.dtype)
 
 
 def _ignores_rows(call: Call) -> bool:
@@ -195,15 +210,20 @@ def _ignores_rows(call: Call) -> bool:
 def _forward_of_groups(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     """With one query, the heads that share K and V become the rows of one tile."""
     rows = q.squeeze(1).unflatten(1, (k.shape[2], -1)).transpose(1, 2)
-    out, lse = forward(rows, k, v, dataclasses.replace(call, memory_order="bhsd"))
+    descales = call.descales and Descales._make(
+        x[:, :1].expand(rows.shape[:3]) for x in call.descales
+    )
+    out, lse = forward(
+        rows, k, v, dataclasses.replace(call, memory_order="bhsd", descales=descales)
+    )
     return out.transpose(1, 2).flatten(1, 2).unsqueeze(1), lse.flatten(1).unsqueeze(2)
 
 
 def _merge_splits(
-    q: Tensor, parts: Tensor, lse_parts: Tensor, call: Call, width: int
+    q: Tensor, parts: Tensor, lse_parts: Tensor, call: Call, width: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     device, (batch, queries, heads, _) = q.get_device(), q.shape
-    dtype, splits = torch.float32 if call.partial else q.dtype, len(parts) // batch
+    dtype, splits = torch.float32 if call.partial else dtype, len(parts) // batch
     out = memory.empty(q, (batch, *parts.shape[1:]), call.memory_order, dtype)
     lse = lse_parts.new_empty(batch, heads, queries)
     block = width, triton.next_power_of_2(splits)
