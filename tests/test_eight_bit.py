@@ -8,6 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringlet
+from ringlet.backends.hopper import Hopper
+from ringlet.kernels import eight_bit
+from ringlet.kernels.call import Call
 from tests.support import oracle
 from tests.support.activations import layers_of
 from tests.support.cases import GPU, each_option, noise, offsets
@@ -161,13 +164,27 @@ def test_nan_in_real_input_is_not_hidden(place, name):
 def test_one_far_logit_does_not_wrap_round(logit):
     q, k, v = noise(3, 1, 1500, 2, 128).cuda()
     q[..., 0], k[..., 0] = 11.3, 0
-    k[:, 1201] = 0
     k[:, 1201, :, 0] = logit
-    k[:, 1152:1280:8] = k[:, 1153:1280:8] = k[:, 1201:1202].clone()  # its whole group
-    q, k, v = (x.bfloat16() for x in (q, k, v))
-    exact = oracle.attention(q.double(), k.double(), v.double())[0]
-    out = ringlet.attention(q, k, v, quantize="always", backend="hopper")
+    # Rounding such keys costs more than the exponential may, so the oracle gets the rounded ones.
+    codes = eight_bit.encode(q.bfloat16(), "q"), eight_bit.encode(k.bfloat16(), "k", grouped=True)
+    rounded = [eight_bit.decode(x, 128, torch.float32).double() for x in codes]
+    exact = oracle.attention(*rounded, v.double())[0]
+    out = Hopper().forward(*codes, v.bfloat16(), Call(scale=128**-0.5, keys_are_grouped=True))[0]
     assert oracle.relative_error(out, exact) < 0.03
+
+
+@GPU
+@pytest.mark.parametrize("role", "qkv")
+def test_the_fused_encoder_agrees_with_plain_pytorch(role):
+    x, centre = (
+        noise(2, 301, 4, 72).half(),
+        None if role == "v" else noise(2, 2 if role == "q" else 4, 72).half(),
+    )
+    plain = eight_bit.encode(x, role, centre)
+    fused = eight_bit.encode(x.cuda(), role, None if centre is None else centre.cuda()).cpu()
+    assert (plain[..., :80].int() - fused[..., :80]).abs().max() <= 1
+    tails = (code[..., 80:].view(torch.float32) for code in (fused, plain))
+    torch.testing.assert_close(*tails, rtol=1e-4, atol=1e-4)
 
 
 @GPU

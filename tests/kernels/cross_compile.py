@@ -79,9 +79,9 @@ def hopper_kernels():
     yield "list_key_runs", binaries.list_key_runs(0, 128)
     yield "packed_bounds", binaries.packed_bounds(0, torch.int32, torch.int64, 2, 3)
     x, code, factors = (torch.empty(1, 1, 1, 128, dtype=d) for d in (bf16, torch.int8, fp32))
-    keys = x, x.stride(), factors, factors > 0, code, 3, 3, 3, "k", True, 128, 128, 128, 2
+    keys = x, x.stride(), x, factors > 0, code, 3, 3, 3, 3, "k", True, 128, 128, 128
     yield "encode_rows", fused.encode_rows.warmup(*keys, grid=(1,), num_warps=8, num_stages=2)
-    values = code, x.stride(), factors, (3, 3, 3), x, 3, 3, 3, 128, 128, 32
+    values = code, x.stride(), factors, (3, 3, 3), x, 3, 3, 3, 128, 128, 32, True
     yield "scale_rows", fused.scale_rows.warmup(*values, grid=(1,))
 
 

@@ -60,13 +60,13 @@ def _centre(setup: Setup, k: Tensor, shown: Tensor | None) -> Tensor:
 
     sample = sampled(k)
     if setup.team.size == 1 and shown is None:
-        centre = sample.mean(1, dtype=torch.float32)
+        centre = sample.mean(1)
     else:
         counted = torch.nn.functional.pad(sample.float(), (0, 1), value=1)
         if shown is not None:
             counted = counted.where(sampled(shown)[:, :, None, None], 0)
         sums = setup.team.gather_all(counted.sum(1)).sum(0)
-        centre = sums[..., :-1] / sums[..., -1:]
+        centre = (sums[..., :-1] / sums[..., -1:]).to(k.dtype)
     # One key that isn't finite mustn't spoil the queries that don't see it.
     return centre.nan_to_num_(0, 0, 0).contiguous()
 

@@ -7,9 +7,9 @@ from ..masks import Block
 from ..problem import FP8, Inputs, Options, Problem, Specs
 
 # In seconds, on an H100.
-_SAVED_FOR_EACH_PRODUCT = 1.1e-15
+_SAVED_FOR_EACH_PRODUCT = 0.8e-15  # under a causal mask; with none it is half as much again
 _SPENT_ON_EACH_ELEMENT = 1.5e-12
-_SPENT_ON_LAUNCHES = 4e-5
+_SPENT_ON_LAUNCHES = 5e-5
 
 
 def narrow_dtype(

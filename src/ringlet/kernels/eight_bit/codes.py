@@ -39,8 +39,8 @@ def encode(
 ) -> Tensor:
     """The code of "q", "k" or "v".
 
-    `centre` is that of the keys, fp32 [batch, K/V heads, size]. Rows become 0 where `shown`, bool
-    [batch, tokens], is false. `grouped` is only for what `hopper` takes.
+    `centre` is that of the keys, in their dtype, as [batch, K/V heads, size]. Rows become 0 where
+    `shown`, bool [batch, tokens], is false. `grouped` is only for what `hopper` takes.
     """
     size = x.shape[3]
     shape = *x.shape[:3], -(-size // 16) * 16 + TAIL
@@ -52,7 +52,7 @@ def encode(
         return code
     tail = _tail(code)
     if centre is not None:
-        centre = centre.repeat_interleave(x.shape[2] // centre.shape[1], 1)[:, None]
+        centre = centre.float().repeat_interleave(x.shape[2] // centre.shape[1], 1)[:, None]
         if role == "q":
             tail[..., 2] = (x * centre).sum(3)
         else:

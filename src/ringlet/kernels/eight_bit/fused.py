@@ -1,16 +1,19 @@
 """The conversions as Triton kernels. Each reads its tensor once."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from . import codes
 
 _TAIL, _SMALLEST, _SIGNS = map(tl.constexpr, (codes.TAIL, codes.SMALLEST, codes.SIGNS))
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a small number, it leaves that in the lowest bits.
 _TILE = 8192  # elements
-_ROWS_FOR_EACH_ROTATION = 256  # Making its matrix takes about as long as encoding 64.
+_MOST_ROWS, _PROGRAMS = 512, 200
 
 
 @triton.jit
@@ -20,7 +23,7 @@ def _rotation(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     shared = rows & columns & (BLOCK - 1)
     parity = 0x6996 >> ((shared ^ (shared >> 4)) & 15)
     signs = tl.where((parity ^ (_SIGNS >> (rows % 31))) & 1 == 0, 1.0, -1.0)
-    return tl.where((rows ^ columns) < BLOCK, signs, 0.0).to(tl.bfloat16)
+    return tl.where((rows ^ columns) < BLOCK, signs, 0.0)
 
 
 @triton.jit
@@ -31,7 +34,7 @@ def _largest_in_group(x: tl.tensor) -> tl.tensor:
     return largest.broadcast_to(by_lane.shape).reshape(x.shape)
 
 
-@triton.jit(do_not_specialize=["tokens", "heads", "group"])
+@triton.jit(do_not_specialize=["tokens", "heads", "group", "tiles"])
 def encode_rows(
     x: tl.tensor,
     strides: tl.tuple,
@@ -41,40 +44,42 @@ def encode_rows(
     tokens: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
+    tiles: tl.tensor,
     ROLE: tl.constexpr,
     GROUPED: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    TILES: tl.constexpr,
 ) -> None:
     PADDED: tl.constexpr = (SIZE + 15) // 16 * 16
     BLOCK: tl.constexpr = SIZE & -SIZE if ROLE == "q" or ROLE == "k" else 1
-    program, parts = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, ROWS * TILES)
+    program, parts = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, ROWS * tiles)
     head, top, batch = program % heads, program // heads % parts, program // heads // parts
     columns, words = tl.arange(0, WIDTH)[None, :], tl.arange(0, 4)[None, :]
     x += batch * strides[0] + head * strides[2]
+    if ROLE == "q" or ROLE == "k":
+        rotation = _rotation(WIDTH, BLOCK).to(x.dtype.element_ty)
     middle = tl.zeros([1, WIDTH], tl.float32)
-    if centre is not None:
+    if centre is not None:  # It is rotated too, so that x goes straight to the tensor cores.
         centre += (batch * heads + head) // group * SIZE
-        middle = tl.load(centre + columns, columns < SIZE, 0.0)
-    rotation = _rotation(WIDTH, BLOCK)
-    for tile in range(TILES):
-        rows = ((top * TILES + tile) * ROWS + tl.arange(0, ROWS))[:, None]
+        copies = tl.load(centre + columns, columns < SIZE, 0.0).broadcast_to(16, WIDTH)
+        middle = tl.max(tl.dot(copies, rotation), 0, keep_dims=True)
+    for tile in range(tiles):
+        rows = ((top * tiles + tile) * ROWS + tl.arange(0, ROWS))[:, None]
         real = rows < tokens
         if shown is not None:
             real &= tl.load(shown + batch * tokens + rows, real, 0) != 0
         row_at = x + rows * strides[1]
         values = tl.load(row_at + columns.to(tl.int64) * strides[3], real & (columns < SIZE), 0)
+        if ROLE == "q" or ROLE == "k":
+            values = tl.dot(values, rotation)
         values, offsets = values.to(tl.float32), 0.0
         if ROLE == "q":
-            offsets = tl.sum(values * middle, 1, keep_dims=True)
+            offsets = tl.sum(values * middle, 1, keep_dims=True) / BLOCK
         elif ROLE == "k":
             values = tl.where(real, values - middle, 0.0)
         elif ROLE == "code":
             values *= tl.load((row_at + SIZE).to(tl.pointer_type(tl.float32)), real, 0.0)
-        if ROLE == "q" or ROLE == "k":
-            values = tl.dot(values.to(tl.bfloat16), rotation)
 
         # A maximum skips NaN, so a row that isn't finite is known by its norm.
         norms = tl.sqrt(tl.sum(values * values, 1, keep_dims=True) / BLOCK)
@@ -99,14 +104,17 @@ def encode(
     batch, tokens, heads, size = x.shape
     width, group = _width(size), 1 if centre is None else heads // centre.shape[1]
     rows = codes.KEY_RUN if grouped else min(_TILE // width, 128)
-    tiles = max(_ROWS_FOR_EACH_ROTATION // rows, 1) if role in ("q", "k") else 1
+    # A program makes its rotation once, so it takes several tiles if that leaves enough programs.
+    spare = batch * heads * tokens // (rows * _PROGRAMS) if role in ("q", "k") else 1
+    tiles, large = max(min(spare, _MOST_ROWS // rows), 1), rows * width > _TILE
     shown = None if shown is None else shown.expand(batch, tokens).contiguous()
     with torch.cuda.device(x.get_device()):
         encode_rows[batch * heads * -(-tokens // (rows * tiles)),](
-            *(x, x.stride(), centre, shown, code, tokens, heads, group),
-            *(role, grouped, size, width, rows, tiles),
-            num_warps=8 if rows * width > _TILE else 4,
-            num_stages=2,
+            *(x, x.stride(), centre, shown, code, tokens, heads, group, tiles),
+            *(role, grouped, size, width, rows),
+            num_warps=8 if large else 4,
+            num_stages=2 if large or width == 256 else 3,
+            maxnreg=128 if large else None,  # so that two programs fit a multiprocessor
         )
     return code
 
@@ -124,7 +132,10 @@ def scale_rows(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    HASTENS: tl.constexpr,  # the next kernel's start, if that allows it
 ) -> None:
+    if HASTENS:
+        gdc_launch_dependents()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     batch, token = (row // heads // tokens).to(tl.int64), (row // heads % tokens).to(tl.int64)
     head, columns = (row % heads).to(tl.int64), tl.arange(0, WIDTH)[None, :].to(tl.int64)
@@ -141,9 +152,14 @@ def times(x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     with torch.cuda.device(x.get_device()):
         scale_rows[-(-rows // at_once),](
             *(x, x.stride(), factors, factors.stride(), out),
-            *(rows, tokens, heads, size, _width(size), at_once),
+            *(rows, tokens, heads, size, _width(size), at_once, _is_hopper(x.device)),
         )
     return out
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _width(size: int) -> int:

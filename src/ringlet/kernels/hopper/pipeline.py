@@ -96,8 +96,8 @@ class Channel:
         tma_load(source, [batch, head, row, 0], filled, self.slot(number))
 
     @gluon.jit
-    def wait(self, number: gl.tensor) -> None:
-        mbarrier.wait(self.filled.index(self.index(number)), self._phase(number))
+    def wait(self, number: gl.tensor, wanted: gl.tensor = True) -> None:
+        mbarrier.wait(self.filled.index(self.index(number)), self._phase(number), wanted)
 
     @gluon.jit
     def release(self, number: gl.tensor) -> None:

@@ -36,6 +36,21 @@ def by_lane(matrix: gl.tensor) -> gl.tensor:
     return matrix.reshape([matrix.shape[0], matrix.shape[1] // 8, 4, 2])
 
 
+@gluon.jit
+def half_of(matrix: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """The left or right half of an accumulator."""
+    COLUMNS: gl.constexpr = matrix.shape[1] // 2
+    half = gl.split(matrix.reshape([ROWS, 2, COLUMNS]).permute(0, 2, 1))[HALF]
+    return gl.convert_layout(half, accumulator_layout(COLUMNS), assert_trivial=True)
+
+
+@gluon.jit
+def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    COLUMNS: gl.constexpr = left.shape[1] * 2
+    whole = gl.join(left, right).permute(0, 2, 1).reshape([ROWS, COLUMNS])
+    return gl.convert_layout(whole, accumulator_layout(COLUMNS), assert_trivial=True)
+
+
 @gluon.constexpr_function
 def _axis_layout(layout: Any, axis: int) -> gl.SliceLayout:
     for other in (3, 2, 1, 0):

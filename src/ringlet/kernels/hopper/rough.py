@@ -153,10 +153,10 @@ def attend_roughly(
     pairs = _pack(bits)
     only_edges, weighted = place[2], accumulator(V.width)
     job.v.wait(number)
+    job.k.wait(number + 1, walk.steps > 1)
 
     for step in range(1, walk.steps):
         here = place_of(job, walk, step, V)
-        job.k.wait(number + 1)
         if V.groups > 1:
             wait_for_turn(GROUP)
         next_scores = start_scores(job, q, number + 1, V)
@@ -164,6 +164,7 @@ def attend_roughly(
         if V.groups > 1:
             give_turn((GROUP + 1) % V.groups)
         sync_partition()
+        job.k.wait(number + 2, step + 1 < walk.steps)
         rows = _tally(pairs, rows)
         product = warpgroup_mma_wait(1, deps=[next_scores])
         unsettled = False if V.plain else only_edges

@@ -10,7 +10,7 @@ overflow never heals, so `trusted` finds it afterwards. Such rows are computed a
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .registers import by_lane
+from .registers import by_lane, half_of
 
 FIXED = gl.constexpr(0)  # see Note [Fixed shift]
 RUNNING = gl.constexpr(1)  # the running maximum, because fp16 lacks the range for FIXED
@@ -28,7 +28,7 @@ def lane_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def down_rows(x: gl.tensor) -> gl.tensor:
+def _down_rows(x: gl.tensor) -> gl.tensor:
     """A scalar, or one value for each row, ready to broadcast over scores."""
     return x[:, None] if len(x.shape) == 1 else x
 
@@ -57,7 +57,19 @@ def weigh(
         # headroom keeps the weights' sum under 1, so that no sum of values can overflow.
         return gl.exp2((scores - shift[:, None]) * scale - headroom)
     else:
-        return gl.exp2(scores * down_rows(scale) - shift[:, None])
+        return gl.exp2(scores * _down_rows(scale) - shift[:, None])
+
+
+@gluon.jit
+def weigh_half(
+    scores: gl.tensor, HALF: gl.constexpr, shift: gl.tensor, scale: gl.tensor, totals: gl.tensor
+) -> gl.tuple:
+    """The weights of half of the columns under a fixed shift, and the totals with them."""
+    half = half_of(scores, HALF)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, half.type.layout)
+    shift, scale = gl.convert_layout(shift, BY_ROW, True), gl.convert_layout(scale, BY_ROW, True)
+    weights = weigh(half, shift, scale, 0.0, FIXED)
+    return weights, totals + gl.convert_layout(lane_sums(weights), totals.type.layout, True)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from ..softcap import tanh
 from . import dropout, masking, scaling, softmax, tickets
 from .compat import sync_partition
 from .pipeline import Channel, give_turn, release_named, reserve_named, wait_for_turn
-from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque
+from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque, side_by_side
 from .results import Result, load_rows, store_rows
 from .softmax import CAREFUL, FIXED
 from .walk import Extras, Variant, Walk, is_edge, is_scaled, left_of
@@ -38,6 +38,12 @@ class Job(NamedTuple):
 def has_room_for_q(variant: Variant) -> bool:
     """Whether a warpgroup with a fixed shift can keep its queries in registers."""
     return variant.groups <= 2 and not (variant.width == 256 or variant.dropout or variant.softcap)
+
+
+@gluon.constexpr_function
+def waits_early(variant: Variant) -> bool:
+    """Whether keys arrive soon enough to be waited for a step ahead, while the warps are idle."""
+    return variant.stages > 2 and variant.groups > 1
 
 
 @gluon.jit
@@ -171,6 +177,9 @@ def attend(
     # One or two warpgroups need to overlap their own softmax with their own products. Three keep
     # the tensor cores busy by taking turns, and have no registers to spare.
     OVERLAP: gl.constexpr = V.groups <= 2
+    # FP8's scores come so soon that the softmax sets the pace. Its second half then runs after the
+    # sums, where rounding the weights can hide behind it.
+    IN_HALVES: gl.constexpr = V.fp8 and V.width == 128 and MODE == FIXED and has_room_for_q(V)
     Q_IN_REGISTERS: gl.constexpr = MODE == FIXED and has_room_for_q(V)
     scale, headroom = job.extras.scale, 0.0
     if MODE == CAREFUL and job.v.slots.dtype == gl.bfloat16:
@@ -200,10 +209,13 @@ def attend(
     weighted = accumulator(V.width)
     operand = _survivors(job, weights, words, V)  # Carried in fp32, the weights would spill.
     _wait_for_values(job, walk, place, number, MODE, V)
+    if waits_early(V):
+        job.k.wait(number + 1, walk.steps > 1)
 
     for step in range(1, walk.steps):
         here = place_of(job, walk, step, V)
-        job.k.wait(number + 1)
+        if not waits_early(V):
+            job.k.wait(number + 1)
         if V.groups > 1:
             wait_for_turn(GROUP)
         next_scores = start_scores(job, q, number + 1, V)
@@ -211,6 +223,8 @@ def attend(
         if V.groups > 1:
             give_turn((GROUP + 1) % V.groups)
         sync_partition()  # Triton wants one in each step, and here the warps are idle anyway.
+        if waits_early(V):
+            job.k.wait(number + 2, step + 1 < walk.steps)
         next_words = _draw(job, seed, walk, here, GROUP, V)
         product = warpgroup_mma_wait(1, deps=[next_scores])
         scores = _finish_scores(job, product, factors, number + 1, V)
@@ -224,8 +238,11 @@ def attend(
             if only_edges:
                 shift = softmax.settled(shift, scores, scale)
             only_edges &= here[2]
-        fresh = softmax.weigh(scores, shift, scale, headroom, MODE)
-        totals += softmax.lane_sums(fresh)
+        if IN_HALVES:
+            early, totals = softmax.weigh_half(scores, 0, shift, scale, totals)
+        else:
+            fresh = softmax.weigh(scores, shift, scale, headroom, MODE)
+            totals += softmax.lane_sums(fresh)
         if OVERLAP:
             # ptxas lifts the wait for the sums above the softmax unless a branch lies between.
             # The wait for V is that branch, and the opaque move keeps the softmax in front of it.
@@ -233,6 +250,9 @@ def attend(
             _wait_for_values(job, walk, here, number + 1, MODE, V)
         weighted = warpgroup_mma_wait(0, deps=[pending_sums])
         release_named(job.v, number, 1, V)
+        if IN_HALVES:
+            late, totals = softmax.weigh_half(scores, 1, shift, scale, totals)
+            fresh = side_by_side(early, late)
         if MODE != FIXED:
             weighted = softmax.times_rows(weighted, decay)
         operand = _survivors(job, fresh, next_words, V)
