@@ -47,7 +47,7 @@ PACKED = {"q": X[0], "k": X[0], "v": X[0], "layout": "thd"}
         (PACKED | {"cu_seqlens_q": torch.tensor([0.0, 6])}, TypeError, "int32 or int64"),
         ({"backend": "fastest"}, ValueError, "'fastest' is unknown. Choose from auto"),
         ({"backend": "hopper"}, ringlet.UnsupportedError, "'hopper' can't .* Use backend='cpu'"),
-        ({"backend": "sage_hub"}, ringlet.UnsupportedError, "isn't built yet"),
+        ({"backend": "sage_hub"}, ringlet.UnsupportedError, "'sage_hub' can't run"),
         ({"quantize": "int4"}, ValueError, "quantize is 'int4'"),
         ({"quantize": True, "backend": "cpu"}, ringlet.UnsupportedError, "'cpu'.*quantize=True"),
         ({"q_descale": torch.ones(())}, TypeError, "q_descale is given, but q is torch.float32"),

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.table import table
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
     f"{page.stem}-{number}": code
@@ -26,3 +28,7 @@ def test_example(name, tmp_path, monkeypatch):
         launcher.append("--nproc-per-node=2")
     done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_table_of_backends_is_up_to_date():
+    assert table() in (ROOT / "docs/backends.md").read_text()

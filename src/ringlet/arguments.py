@@ -17,7 +17,7 @@ from .parallel.sharding import Sharding
 from .problem import FP8, Inputs, Options
 
 _DIMENSIONS = {"bshd": 4, "bhsd": 4, "sbhd": 4, "thd": 3}
-_UNSHARDED = ("", (), "contiguous", (), "contiguous")
+_UNSHARDED = ("", 1, "ring", (), "contiguous", (), "contiguous")
 
 
 class _Defaults(threading.local):
@@ -193,8 +193,9 @@ def _sharding(sharding: Any, q: Tensor, k: Tensor) -> tuple[Any, ...]:
     queries, keys = pair
     if queries._team.name != keys._team.name:
         raise ValueError("sharding has two different configs. Build both sides from one.")
-    if queries._team.size > 1:
-        return queries._team.name, queries._lengths, queries.order, keys._lengths, keys.order
+    if (team := queries._team).size > 1:
+        sides = queries._lengths, queries.order, keys._lengths, keys.order
+        return team.name, team.ring.size, team.rotate_method, *sides
     if q.shape[1] != queries.length or k.shape[1] != keys.length:
         raise ValueError(
             f"q and k have lengths {q.shape[1]} and {k.shape[1]}, but `sharding` gives its rank "

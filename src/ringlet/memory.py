@@ -37,6 +37,18 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def zeroed(x: Tensor, rows: Tensor) -> Tensor:
+    """A contiguous copy with zeros in some rows: bool [batch, tokens], and perhaps heads."""
+    bits = x.view(torch.int8) if x.element_size() == 1 else x  # FP8 can't be filled.
+    return bits.masked_fill(rows[(..., *[None] * (4 - rows.dim()))], 0).contiguous().view(x.dtype)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on this device is being recorded into a graph."""
+    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return ask is not None and ask()
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of this one are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -17,6 +17,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "int",
     float: "float",
     float | None: "float?",
     int | None: "SymInt?",

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .memory import is_capturing
+
 NO_LIMIT = 2**30
 _checked = WeakTensorKeyDictionary()
 
@@ -66,9 +68,7 @@ class Packing:
 def check_offsets(name: str, offsets: Tensor, tokens: int, may_read: bool) -> None:
     """Raise if `offsets` is malformed. Without `may_read`, the device checks it in its own time."""
     # A model's layers share their offsets, and the check is eight launches. A graph must hold it.
-    tracked = offsets.is_cuda and not (
-        offsets.is_inference() or torch.cuda.is_current_stream_capturing()
-    )
+    tracked = not (offsets.is_cpu or offsets.is_inference() or is_capturing(offsets.device))
     if tracked and not may_read and _checked.get(offsets) == (offsets._version, tokens):
         return
     valid = (offsets[0] == 0) & (offsets[-1] <= tokens) & (offsets.diff() >= 0).all()

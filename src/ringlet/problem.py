@@ -50,6 +50,8 @@ class Options(NamedTuple):
     mask_requires_grad: bool
     backend: str
     team: str  # empty on one device
+    ring_degree: int
+    rotate_method: str
     query_lengths: tuple[int, ...]
     query_order: str
     key_lengths: tuple[int, ...]
@@ -83,6 +85,13 @@ class Problem:
     head_size: int
     value_size: int
     features: frozenset[str]
+    fp8: bool = False  # the input
+    additive_mask: bool = False
+    packed_band: str | None = None  # "causal" or "window", if packed sequences have one
+    packed_alike: bool = False  # queries and keys share their offsets
+    needs_lse: bool = True  # to return, or to merge by
+    ring_degree: int = 1
+    rotate_method: str = "ring"
 
 
 def describe(specs: Specs, options: Options) -> tuple[Problem, Block | None]:
@@ -108,9 +117,13 @@ def describe(specs: Specs, options: Options) -> tuple[Problem, Block | None]:
     if not (batch and heads):
         visible = None
 
+    packed_band = None
+    if packed and options.reach != (None, None):
+        packed_band = "causal" if options.reach == (None, 0) else "window"
     needs = {
-        "causal": visible and visible.hides_later_keys and not visible.hides_earlier_keys,
-        "window": visible and visible.hides_earlier_keys,
+        "causal": (visible and visible.hides_later_keys and not visible.hides_earlier_keys)
+        or packed_band == "causal",
+        "window": (visible and visible.hides_earlier_keys) or packed_band == "window",
         "key_mask": "key_mask" in given,
         "mask": "mask" in given,
         "packed": packed,
@@ -133,6 +146,16 @@ def describe(specs: Specs, options: Options) -> tuple[Problem, Block | None]:
         head_size=head_size,
         value_size=value_size,
         features=frozenset(name for name, needed in needs.items() if needed),
+        fp8=given["q"][1] == FP8,
+        additive_mask="mask" in given and given["mask"][1] != torch.bool,
+        packed_band=packed_band,
+        packed_alike=packed and options.shared_cu_seqlens,
+        needs_lse=options.return_lse
+        or options.requires_grad
+        or "sinks" in given
+        or (options.ring_degree > 1 and options.rotate_method == "ring"),
+        ring_degree=options.ring_degree,
+        rotate_method=options.rotate_method,
     )
     return problem, visible
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ringlet
+from ringlet import conformance
 from ringlet.backends.registry import BACKENDS
 from tests.support import oracle
 from tests.support.cases import ALL_BACKENDS, Case, each_option, noise, probe
@@ -34,6 +35,15 @@ def test_an_option_is_honoured_or_refused(place, option):
         named = "causal|window|mask|softcap|dropout_p|packed|v's head size"
         with pytest.raises(ringlet.UnsupportedError, match=f"'{case.backend}'.*({named})"):
             case.run()
+
+
+@pytest.mark.parametrize("place", ALL_BACKENDS)
+def test_the_suite_that_users_run(place):
+    if place["backend"] == "triton" and place["device"] == "cpu":
+        pytest.skip("Triton's interpreter would take minutes")
+    report = conformance.check(place["backend"], place["device"], place["dtype"])
+    assert report.passed, report
+    assert not report.refused or place["backend"] not in ("reference", "triton")
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ringlet
+from ringlet import conformance
 from tests.support.cases import Case, noise
 from tests.support.threads import simulate
 
@@ -33,6 +34,14 @@ def test_it_gets_every_strategy(strategy):
 def test_what_it_does_not_declare_is_refused():
     with pytest.raises(ringlet.UnsupportedError, match=r"'dense'.* gradients or causal=True"):
         Case(backend="dense", options={"causal": True}).run()
+
+
+def test_the_conformance_suite_finds_a_dropped_option():
+    report = conformance.check("dense", "cpu", torch.float32, cases=["gqa", "causal"])
+    assert report.passed and report.right == ["gqa"] and "causal" in report.refused
+    ringlet.register_backend(type("Careless", (Dense,), {"features": {"causal"}})())
+    report = conformance.check("dense", "cpu", torch.float32, cases=["gqa", "causal"])
+    assert not report.passed and "out is off by" in report.wrong["causal"]
 
 
 def test_it_runs_only_when_named():

@@ -20,6 +20,11 @@ def test_info_says_why_a_backend_is_missing(monkeypatch):
     assert "missing: it needs an NVIDIA GPU" in rows["hopper"]
 
 
+def test_check_reports_each_case():
+    printed = ringlet("check", "reference", "--case", "window", "--case", "fp8")
+    assert "reference: 3 right, 0 refused, 0 wrong" in printed
+
+
 @pytest.mark.parametrize("flags", [[], ["--causal", "--backward"]])
 def test_bench_reports_speed_and_error_beside_peers(tmp_path, flags):
     file = tmp_path / "results.json"

@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from diffusers import AutoModel, DiffusionPipeline
+from diffusers.models import attention_dispatch
 
 import ringlet
+from ringlet.backends.registry import canonical
 from ringlet.diffusers import ContextParallelConfig, ParallelConfig
+from tests.standins import standing_in
 from tests.support import oracle
 from tests.support.cases import GPU
 from tests.support.flux import draw
@@ -78,6 +81,54 @@ def test_diffusers_scripts_with_only_the_import_changed(
     for image, backends in ranks(2).run(script, saved[3], config, backend):
         assert backends == {used}
         torch.testing.assert_close(image, expected, rtol=0, atol=1e-5)
+
+
+def on_a_standin(script, folder, config, backend):
+    name = canonical(backend)
+    with standing_in(name) as (patch, module):
+        # diffusers looked for Ascend's package when it was imported.
+        patch.setattr(attention_dispatch, "_CAN_USE_NPU_ATTN", True)
+        patch.setattr(
+            attention_dispatch,
+            "npu_fusion_attention",
+            getattr(module, "npu_fusion_attention", None),
+        )
+        return script(folder, config, backend, dtype=torch.bfloat16)
+
+
+def script_on_ascend(folder, config, backend, dtype):
+    pipeline = DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
+    pipeline.transformer.set_attention_backend(backend)
+    if dist.is_initialized():
+        config = ContextParallelConfig(ulysses_degree=dist.get_world_size())
+        pipeline.transformer.enable_parallelism(config=config)
+    return draw_on_ringlet(pipeline)
+
+
+@pytest.mark.parametrize(
+    ("script", "degrees", "backend"),
+    [
+        (script_at_load, (2, 1), "flash_hub"),
+        (script_at_load, (2, 2), "_flash_3_hub"),
+        (script_at_load, (1, 2), "sage_hub"),
+        (script_at_load, (2, 1), "sage_hub"),
+        (script_on_ascend, (1, 2), "_native_npu"),
+        (script_on_ascend, (1, 1), "_native_npu"),
+    ],
+)
+def test_the_scripts_with_vendors_backends(ranks, saved, script, degrees, backend):
+    plain = draw(DiffusionPipeline.from_pretrained(saved[3], torch_dtype=torch.bfloat16), **ODD)
+    size, job = (
+        degrees[0] * degrees[1],
+        (script, saved[3], ContextParallelConfig(*degrees), backend),
+    )
+    for image, backends in (
+        ranks(size).run(on_a_standin, *job) if size > 1 else [on_a_standin(*job)]
+    ):
+        assert backends == (
+            {canonical(backend)} if size > 1 else set()
+        )  # Alone, it stays diffusers'.
+        assert oracle.relative_error(image, plain) < 2 * torch.finfo(torch.bfloat16).eps
 
 
 @GPU

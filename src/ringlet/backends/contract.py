@@ -37,6 +37,7 @@ class Backend(ABC):
 
     name: str
     features: Set[str] = frozenset()
+    tested_on: str | None = None  # real hardware, for the table in the docs
     takes_tables = False  # it reads `call.packing` only as bounds: see Note [Block table]
 
     def why_unavailable(self) -> str | None:
@@ -46,6 +47,14 @@ class Backend(ABC):
     def why_not(self, problem: Problem) -> str | None:
         """Why the kernel can't run this problem's device, dtype or sizes."""
         return None
+
+    def why_it_fails(self, problem: Problem) -> str | None:
+        """Like `why_not`, but asked last, so it may load the kernel or try it out."""
+        return None
+
+    def error_bound(self, problem: Problem) -> float:
+        """If it is approximate, a bound on its relative error on normal noise. 0 means exact."""
+        return 0.0
 
     def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
         """Whether `forward` takes this 8-bit input as it is. If not, it is widened first.

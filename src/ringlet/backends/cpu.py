@@ -10,6 +10,7 @@ from .contract import Backend, Gradients, heads_first, why_not_value_size
 
 class Cpu(Backend):
     name = "cpu"
+    tested_on = "a CPU"
     features = frozenset({"causal", "key_mask", "deterministic", "backward"})
 
     def why_not(self, problem: Problem) -> str | None:

@@ -24,6 +24,7 @@ from .contract import (
 
 class Cudnn(Backend):
     name = "cudnn"
+    tested_on = "an H100"
     features = frozenset({"causal", "deterministic", "backward"})
 
     def why_unavailable(self) -> str | None:

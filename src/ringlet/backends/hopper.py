@@ -17,6 +17,7 @@ from .self_check import why_untrusted
 
 class Hopper(MergingBackend):
     name = "hopper"
+    tested_on = "an H100"
     features = frozenset(FEATURES) - {"mask", "mask_grad"}
     takes_tables = True
 

@@ -15,6 +15,7 @@ from .contract import FEATURES, Backend, Gradients, why_not_ampere
 
 class Portable(Backend):
     name = "triton"
+    tested_on = "an H100"
     features = frozenset(FEATURES)
     takes_tables = True
 

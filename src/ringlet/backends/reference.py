@@ -15,6 +15,7 @@ _TILE = 512
 
 class Reference(Backend):
     name = "reference"
+    tested_on = "a CPU and an H100"
     features = frozenset(FEATURES)
     takes_tables = True
 

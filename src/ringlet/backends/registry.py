@@ -1,6 +1,6 @@
 """The known backends, and the choice among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,12 +14,22 @@ from .portable import Portable
 from .reference import Reference
 from .torch_efficient import TorchEfficient
 from .torch_flash import TorchFlash
+from .vendors import Flash2, Flash3, Flash4, Hub, Npu, Sage, Vendor
 
-# Fastest first, on Hopper with 16-bit input.
-_BUILT_IN = [Hopper(), Cudnn(), Portable(), TorchFlash(), TorchEfficient(), Cpu(), Reference()]
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _BUILT_IN}
-
-NOT_BUILT = ("flash2", "flash3", "flash4", "sage", "npu", "flash_hub", "_flash_3_hub", "sage_hub")
+# The candidates of `auto`: fastest first, on Hopper with 16-bit input.
+_EXACT: list[Backend] = [
+    *(Hopper(), Flash3(), Flash4(), Cudnn(), Portable(), TorchFlash(), Flash2(), TorchEfficient()),
+    *(Npu(), Cpu(), Reference()),
+]
+# These are approximate, or would have to be downloaded.
+_ONLY_WHEN_NAMED = [
+    Sage(),
+    Flash2("flash_hub", Hub("kernels-community/flash-attn2", 3, "flash_attn_interface")),
+    Flash3("_flash_3_hub", Hub("kernels-community/flash-attn3", 1, "flash_attn_interface")),
+    Sage("sage_hub", Hub("kernels-community/sage-attention", 2)),
+]
+BUILT_IN = {backend.name: backend for backend in (*_EXACT, *_ONLY_WHEN_NAMED)}
+BACKENDS = dict(BUILT_IN)
 
 _ALIASES = {  # diffusers' spellings
     "native": "auto",
@@ -49,7 +59,7 @@ def register(backend: Backend) -> None:
     if not isinstance(backend, Backend):
         raise TypeError(f"backend is {backend!r}. Pass an instance of a ringlet.Backend subclass.")
     name = getattr(backend, "name", None)
-    taken = ["auto", *(own.name for own in _BUILT_IN), *NOT_BUILT, *_ALIASES]
+    taken = ["auto", *BUILT_IN, *_ALIASES]
     if not isinstance(name, str) or not name or name in taken:
         raise ValueError(f"backend.name is {name!r}. Give it a name that Ringlet doesn't use.")
     if unknown := set(backend.features) - FEATURES.keys():
@@ -65,8 +75,6 @@ def canonical(name: str) -> str:
     if own == "auto" or own in BACKENDS:
         return own
     choices = ", ".join(["auto", *BACKENDS])
-    if own in NOT_BUILT:
-        raise UnsupportedError(f"backend={name!r} isn't built yet. Choose from {choices}.")
     raise ValueError(f"backend={name!r} is unknown. Choose from {choices}.")
 
 
@@ -94,39 +102,66 @@ def _cudnn_beats_hopper(problem: Problem) -> bool:
 def _by_speed(problem: Problem) -> list[Backend]:
     first: tuple[str, ...] = ()
     if problem.device.type != "cuda":
-        first = ("cpu", "reference")
+        first = ("npu", "cpu", "reference")
     elif torch.cuda.get_device_capability(problem.device) < (9, 0) or problem.dtype.itemsize != 2:
         # FlashAttention 2 was written for Ampere, and the efficient kernel is made for fp32.
-        first = ("torch_flash", "torch_efficient")
+        first = ("torch_flash", "flash2", "torch_efficient")
     elif _cudnn_beats_hopper(problem):
         first = ("cudnn",)
     elif problem.head_size > 128:
-        first = ("hopper", "cudnn", "torch_flash")
-    return sorted(_BUILT_IN, key=lambda backend: backend.name not in first)
+        first = ("hopper", "flash3", "flash4", "cudnn", "torch_flash")
+    return sorted(_EXACT, key=lambda backend: backend.name not in first)
 
 
 def choose(name: str, problem: Problem) -> Backend:
     name = canonical(name)
     if name == "auto":
-        return next(backend for backend in _by_speed(problem) if not _refusal(backend, problem))
-    if reason := _refusal(BACKENDS[name], problem):
+        return next(
+            backend
+            for backend in _by_speed(problem)
+            if not (_refusal(backend, problem) or _failure(backend, problem, named=False))
+        )
+    backend = BACKENDS[name]
+    if reason := _refusal(backend, problem) or _failure(backend, problem, named=True):
+        exact = choose("auto", replace(problem, features=problem.features - {"quantize"}))
         raise UnsupportedError(
             f"backend={name!r} can't run this call: {reason}. "
-            f"Use backend={choose('auto', problem).name!r}, which 'auto' picks for it."
+            f"Use backend={exact.name!r}, which 'auto' picks for it."
         )
-    return BACKENDS[name]
+    return backend
+
+
+def _failure(backend: Backend, problem: Problem, named: bool) -> str | None:
+    if not named and backend.error_bound(problem):
+        return "it would be approximate, and so runs only when named"
+    return backend.why_it_fails(problem)
+
+
+def require(name: str) -> None:
+    """Raise unless this machine has the backend. That downloads a Hub kernel."""
+    if backend := BACKENDS.get(canonical(name)):
+        reason = backend.why_unavailable()
+        if not reason and isinstance(backend, Vendor):
+            reason = backend.why_not_loaded()
+        if reason:
+            raise UnsupportedError(f"Backend {name!r} is missing: {reason}. Or use 'auto'.")
 
 
 def explain_choice(name: str, problem: Problem) -> Explanation:
     name = canonical(name)
-    chosen = choose(name, problem).name if name == "auto" else name
+    chosen = BACKENDS[name] if name != "auto" else choose(name, problem)
+    ranking = _by_speed(problem)
+    tried = [chosen] if name != "auto" else ranking[: ranking.index(chosen)]
     passed_over = {}
     for other, backend in BACKENDS.items():
-        if reason := _refusal(backend, problem):
+        reason = _refusal(backend, problem)
+        if not reason and backend in tried:
+            reason = _failure(backend, problem, named=name != "auto")
+        if reason:
             passed_over[other] = reason
-        elif other != chosen and name != "auto":
+        elif backend is not chosen and name != "auto":
             passed_over[other] = f"the call names {name!r}"
-        elif other != chosen:
-            built_in = backend in _BUILT_IN
-            passed_over[other] = f"{chosen} is faster" if built_in else "it runs only when named"
-    return Explanation(None if chosen in passed_over else chosen, passed_over)
+        elif backend is not chosen:
+            faster = f"{chosen.name} is faster"
+            passed_over[other] = faster if backend in ranking else "it runs only when named"
+    return Explanation(None if chosen.name in passed_over else chosen.name, passed_over)

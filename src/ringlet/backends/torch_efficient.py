@@ -18,6 +18,7 @@ from .contract import (
 
 class TorchEfficient(Backend):
     name = "torch_efficient"
+    tested_on = "an H100"
     features = frozenset({"causal", "deterministic", "backward"})
 
     def why_unavailable(self) -> str | None:

@@ -21,6 +21,7 @@ from .contract import (
 
 class TorchFlash(Backend):
     name = "torch_flash"
+    tested_on = "an H100"
     features = frozenset({"causal", "window", "deterministic", "backward"})
 
     def why_unavailable(self) -> str | None:

@@ -3,6 +3,7 @@
 import typer
 
 from .bench.command import bench
+from .check import check
 from .failure import EXPECTED, one_line
 from .generate.command import generate
 from .info import info
@@ -13,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, info):
+for command in (generate, bench, check, info):
     app.command()(command)
 
 

@@ -6,11 +6,13 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from ..backends.registry import BACKENDS, NOT_BUILT
+from ..backends.registry import BACKENDS
+from .devices import device_type
 
 
 def machine() -> dict[str, str]:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    kind = device_type()
+    device = "CPU" if kind == "cpu" else torch.get_device_module(kind).get_device_name()
     return {"ringlet": version("ringlet"), "torch": torch.__version__, "device": device}
 
 
@@ -24,4 +26,3 @@ def info() -> None:
     console = Console(markup=False, highlight=False)
     console.print(", ".join(f"{name} {value}" for name, value in machine().items()))
     console.print(table)
-    console.print(f"Not in this release: {', '.join(NOT_BUILT)}.")

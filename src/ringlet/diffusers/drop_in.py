@@ -32,7 +32,8 @@ def install() -> None:
 
     @functools.wraps(stock_set)
     def set_attention_backend(self: Any, backend: str) -> None:
-        if models.parallelism_of(self) or backend == "auto" or backend in BACKENDS:
+        only_ours = backend in ("auto", *BACKENDS) and not internals.knows(backend)
+        if models.parallelism_of(self) or only_ours:
             return models.set_attention_backend(
                 self, backend if backend in BACKENDS else backend.lower()
             )

@@ -35,6 +35,11 @@ def add_backend(name: str, function: Callable[..., Any]) -> Any:
     return AttentionBackendName(value)
 
 
+def knows(name: str) -> bool:
+    """Whether diffusers has a backend of that name itself."""
+    return name in AttentionBackendName._value2member_map_
+
+
 def is_ours(member: Any) -> bool:
     return member is not None and member.value.startswith(_PREFIX)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..memory import conform, wide
+from ..memory import conform, is_capturing, wide
 from ..packing import check_offsets
 from ..problem import Inputs, Options, output_dtype, specs_of
 from . import rotation
@@ -134,8 +134,7 @@ def _check_packing(setup: Setup, inputs: Inputs) -> None:
     if inputs.cu_seqlens_q is None or inputs.cu_seqlens_k is None:
         return
     q, problem = inputs.q, setup.problem
-    capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    may_read = q.is_cpu or not (setup.has_run or capturing)
+    may_read = q.is_cpu or not (setup.has_run or is_capturing(q.device))
     check_offsets("cu_seqlens_q", inputs.cu_seqlens_q, problem.queries, may_read)
     if not (setup.options.shared_cu_seqlens and problem.keys >= problem.queries):
         check_offsets("cu_seqlens_k", inputs.cu_seqlens_k, problem.keys, may_read)

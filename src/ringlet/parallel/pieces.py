@@ -121,6 +121,12 @@ class Pieces:
             if is_table:
                 packing, own = self._call.packing or self._one_sequence, self._setup.plan.query_pool
                 fields["packing"] = replace(packing, query_runs=own.runs, key_runs=step.keys)
+            elif self._call.packing and self._setup.problem.packed_alike:
+                # The band is then the block's too, and a side that hides nothing here is open.
+                packing = self._call.packing
+                left = None if fields["lo"] is None else packing.left
+                right = None if fields["hi"] is None else packing.right
+                fields["packing"] = replace(packing, left=left, right=right)
             for name, mask in self._masks.items():
                 if mask is not None:
                     for dim, indices in enumerate([self._heads, queries, keys], 1):

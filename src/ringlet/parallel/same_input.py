@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..memory import is_capturing
 from .team import TEAMS, Team
 
 # Text encoders on different GPUs may round differently. Other noise or text differs by about 1.
@@ -36,7 +37,7 @@ def _verdict(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
             for ranks in everyone.split([len(digest) for digest in digests], 1)
         ]
     )
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return torch.where(differs.any(), torch.nan, 1.0).float()
     if culprits := [name for name, bad in zip(named, differs.tolist(), strict=True) if bad]:
         raise ValueError(

@@ -72,7 +72,7 @@ def prepare(specs: Specs, options: Options) -> Setup:
         ordered=options.deterministic,
         positional=bool(problem.features & _PER_TOKEN),
         tables=backend.takes_tables and not problem.features & (_PER_TOKEN - {"packed"}),
-        accepts=backend.accepts,
+        accepts=(lambda block: True) if _keeps_sequences_whole(problem) else backend.accepts,
     )
     heads, kv_heads = split_heads(
         problem.heads, problem.kv_heads, team.ulysses.size, may_copy=not options.deterministic
@@ -100,6 +100,11 @@ def prepare(specs: Specs, options: Options) -> Setup:
     return Setup(
         problem, options, backend, team, plan, heads, kv_heads, *eight_bits, call, only_call
     )
+
+
+def _keeps_sequences_whole(problem: Problem) -> bool:
+    """A kernel for packed sequences aligns their bands with their ends, so those aren't cut."""
+    return "packed" in problem.features and problem.ring_degree == 1
 
 
 def band_of(block: Block) -> dict[str, Any]:

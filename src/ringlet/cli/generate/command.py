@@ -5,12 +5,11 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import torch.distributed as dist
 from typer import Argument, Option
 
 from ...backends import registry
-from ...errors import UnsupportedError
+from ..devices import accelerators
 from .job import Job
 from .launch import launch
 
@@ -41,7 +40,7 @@ def generate(
     for package in ("diffusers", "transformers", "PIL"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"{package} is missing. Run `pip install 'ringlet[models]'`.")
-    _check_backend(backend)
+    registry.require(backend)
     ring, ulysses = _degrees(ring, ulysses)
     if os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
         _check_output(output)
@@ -69,7 +68,7 @@ def generate(
 
 def _degrees(ring: int | None, ulysses: int | None) -> tuple[int, int]:
     if not dist.is_torchelastic_launched():
-        return ring or 1, ulysses or (1 if ring else torch.cuda.device_count() or 2)
+        return ring or 1, ulysses or (1 if ring else accelerators() or 2)
     world = int(os.environ["WORLD_SIZE"])
     ring = ring or (max(world // ulysses, 1) if ulysses else 1)
     ulysses = ulysses or max(world // ring, 1)
@@ -79,12 +78,6 @@ def _degrees(ring: int | None, ulysses: int | None) -> tuple[int, int]:
             f"{world}. Choose degrees whose product is {world}."
         )
     return ring, ulysses
-
-
-def _check_backend(name: str) -> None:
-    backend = registry.BACKENDS.get(registry.canonical(name))
-    if backend and (reason := backend.why_unavailable()):
-        raise UnsupportedError(f"--backend {name} is missing: {reason}. Use --backend auto.")
 
 
 def _check_output(output: Path) -> None:

@@ -1,6 +1,5 @@
 """One rank's part in generating an image."""
 
-import os
 import time
 import warnings
 from typing import Any
@@ -11,16 +10,16 @@ import torch.distributed as dist
 import transformers
 
 from ... import ContextParallelConfig, enable_parallelism, explain, set_attention_backend
+from ..devices import join_ranks, take_device
 from .built_in import DEFAULTS, built_in_pipeline
 from .job import Job
 from .verify import Verification
 
 
 def run(job: Job) -> None:
-    device, parallel = _device(), job.ring * job.ulysses > 1
+    device, parallel = take_device(), job.ring * job.ulysses > 1
     if parallel:
-        gpu = device if device.type == "cuda" else None
-        dist.init_process_group(dist.get_default_backend_for_device(device), device_id=gpu)
+        join_ranks(device)
     leads = not parallel or dist.get_rank() == 0
     pipeline = _load(job, device)
     enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
@@ -51,24 +50,11 @@ def run(job: Job) -> None:
         verification.finish(image, lambda: _draw(pipeline, job))
 
 
-def _device() -> torch.device:
-    if not (gpus := torch.cuda.device_count()):
-        return torch.device("cpu")
-    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > gpus:
-        # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
-        os.environ.update(NCCL_HOSTID=f"ringlet-{os.environ['RANK']}", NCCL_IB_DISABLE="1")
-        if os.environ["RANK"] == "0":
-            print(f"Ranks share {gpus} GPU(s): the result is right, but no faster.", flush=True)
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
-    torch.cuda.set_device(device)
-    return device
-
-
 def _load(job: Job, device: torch.device) -> Any:
     warnings.simplefilter("ignore", FutureWarning)  # They are for programmers, not for this user.
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if job.model is None:
         pipeline = built_in_pipeline().to(dtype=dtype)
     else:

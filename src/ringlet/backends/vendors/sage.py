@@ -1,0 +1,101 @@
+"""SageAttention 1 and 2: approximate, and forward only."""
+
+import inspect
+
+import torch
+from torch import Tensor
+
+from ...kernels.call import Call
+from ...masks import Block
+from ...problem import Problem
+from ..contract import why_not_value_size
+from .sources import Package
+from .vendor import Vendor
+
+_LARGEST_VALUE = 256  # It sums 64 values at a time in fp16.
+_KEYS_IN_STEP = 64
+
+
+class Sage(Vendor):
+    name = "sage"
+    features = frozenset({"causal", "deterministic"})
+    tested_on = "an H100: version 1.0.6"
+    source = Package(
+        ("sageattention",),
+        "run `pip install sageattention==1.0.6`, or for version 2, build the main branch of "
+        "github.com/thu-ml/SageAttention, because its tag v2.2.0 is faulty on Hopper",
+    )
+
+    @property
+    def _has_lse(self) -> bool:
+        """Version 1 swallows `return_lse`, like any keyword that it doesn't know."""
+        return "return_lse" in inspect.signature(self.module.sageattn).parameters
+
+    def why_not(self, problem: Problem) -> str | None:
+        if problem.head_size > 128:
+            return f"it takes head sizes up to 128, not {problem.head_size}"
+        return super().why_not(problem) or why_not_value_size(problem)
+
+    def why_it_fails(self, problem: Problem) -> str | None:
+        if reason := self.why_not_loaded():
+            return reason
+        if problem.needs_lse and not self._has_lse:
+            return (
+                "SageAttention 1 gives no LSE, which a ring, sinks and return_lse need; use "
+                "Ulysses or rotate_method='allgather', or upgrade to version 2"
+            )
+        return super().why_it_fails(problem)
+
+    def error_bound(self, problem: Problem) -> float:
+        return 0.06
+
+    def accepts(self, block: Block) -> bool:
+        if self._has_lse:
+            return super().accepts(block)
+        # Cutting the keys would need an LSE to merge by, so `forward` completes the triangle.
+        return block.hi == block.keys.stop - block.queries.stop
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        size, extra = q.shape[3], call.hi or 0
+        width = next(width for width in (64, 96, 128) if width >= size)
+        if extra or width > size:
+            q = torch.nn.functional.pad(q, (0, width - size, 0, 0, extra, 0))
+            k, v = (torch.nn.functional.pad(x, (0, width - size)) for x in (k, v))
+        factor = (v.abs().amax().float().nan_to_num(1, 1) / _LARGEST_VALUE).clamp(min=1e-30)
+        factor = factor.log2().ceil().exp2().clamp(min=1 if v.dtype == torch.float16 else 0)
+        run = self._second_version if self._has_lse else self._first_version
+        out, lse = run(q.contiguous(), k, (v / factor).contiguous(), call)
+        return out[:, extra:, :, :size] * factor, lse[:, :, extra:]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, **options: bool) -> Tensor:
+        return self.module.sageattn(
+            q,
+            k,
+            v,
+            tensor_layout="NHD",
+            is_causal=call.hi is not None,
+            sm_scale=call.scale,
+            **options,
+        )
+
+    def _first_version(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        k = (k - k.mean(1, keepdim=True)).contiguous()  # It would do that to the caller's.
+        out = self._attend(q, k, v, call, smooth_k=False)
+        # Without a causal mask it counts the zeros that fill its last step as keys. Centred keys
+        # have weights of 1 or more on average, so that takes at most their share of the weight.
+        if call.hi is None and -k.shape[1] % _KEYS_IN_STEP > k.shape[1] / 200:
+            out = out / self._attend(q, k, torch.ones_like(v), call, smooth_k=False)
+        # Each query meets all its keys in one call, so any finite LSE will do.
+        return out, q.new_zeros(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
+
+    def _second_version(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        if q.is_cuda and torch.cuda.current_stream(q.device) != torch.cuda.default_stream(q.device):
+            raise RuntimeError(
+                f"backend={self.name!r} launches on the default stream whichever is current, so "
+                "its result would be wrong on this one, or in a CUDA graph. Use quantize=True."
+            )
+        # It removes the keys' centre too, but restores the LSE in 16 bits, which a ring would feel.
+        centre = k.mean(1, keepdim=True)
+        out, lse = self._attend(q, (k - centre).contiguous(), v, call, return_lse=True)
+        by_head = centre[:, 0].float().repeat_interleave(q.shape[2] // k.shape[2], 1)
+        return out, lse + (q * by_head[:, None]).sum(3).transpose(1, 2) * call.scale

@@ -1,0 +1,184 @@
+"""The vendors' adapters on stand-ins, which are strict about the vendors' conventions."""
+
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import ringlet
+from ringlet import conformance
+from ringlet.backends.registry import BACKENDS
+from ringlet.backends.vendors import npu
+from ringlet.cli.check import strategies_for
+from tests.standins import STANDINS, on_the_cpu, standing_in
+from tests.support import oracle
+from tests.support.cases import Case, combine, noise, offsets
+from tests.support.strategies import cases
+from tests.support.threads import simulate
+
+MASKS = {"key_mask", "bool_mask", "added_mask"}
+FP8 = {"fp8", "fp8_causal", "fp8_packed"}  # On the CPU it is widened to fp32.
+BANDS = {"window", "window_open_right", "packed", "packed_causal", "packed_window", "packed_cross"}
+REFUSED = {
+    "flash2": MASKS | FP8 | {"dropout", "value_size"},
+    "flash3": MASKS | {"dropout"},
+    "flash4": MASKS | FP8 | {"dropout"},
+    "npu": {"added_mask", "dropout", "softcap", "value_size", "deterministic backward"},
+    "sage2": MASKS | FP8 | BANDS | {"dropout", "softcap", "value_size"},
+}
+REFUSED["sage1"] = REFUSED["sage2"] | {"lse", "sinks"}
+NOT_IN_A_RING = {"packed_window", "packed_cross"}
+X = noise(1, 9, 2, 64).bfloat16()
+
+
+def assert_as_expected(report, standin, strategy=None):
+    assert not report.wrong, report
+    refused = REFUSED[standin]
+    if standin.startswith("flash") and strategy not in (None, "Ulysses"):
+        refused = refused | NOT_IN_A_RING
+    expected = {
+        label
+        for label in [*report.right, *report.refused]
+        if {label, label.split()[0]} & refused
+        or (standin.startswith("sage") and "backward" in label)
+        or (standin == "sage1" and strategy in ("ring", "unified"))
+    }
+    assert set(report.refused) == expected
+
+
+@pytest.mark.parametrize(("name", "standin"), [*STANDINS.items(), ("sage", "sage1")])
+def test_the_suite_on_one_device(name, standin):
+    with standing_in(name, standin):
+        assert_as_expected(conformance.check(name, "cpu"), standin)
+
+
+def check_on_rank(name, standin, config):
+    some = ["gqa", "lse", "causal", "causal_zigzag", "causal_more_keys", "window", "key_mask"]
+    some += ["packed", "packed_causal", "packed_window", "fp8_packed"]
+    with standing_in(name, standin):
+        return conformance.check(name, "cpu", config=config, cases=some)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "allgather", "Ulysses", "unified"])
+@pytest.mark.parametrize("standin", ["flash2", "flash3", "npu", "sage1", "sage2"])
+def test_the_suite_across_ranks(ranks, standin, strategy):
+    name = "sage" if standin.startswith("sage") else standin
+    report = ranks(4).run(check_on_rank, name, standin, strategies_for(4)[strategy])[0]
+    assert_as_expected(report, standin, strategy)
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from(["flash2", "flash3", "flash4", "npu"]),
+    cases(most_heads=4),
+    st.sampled_from([(1, 1), (1, 3), (2, 1), (3, 1), (2, 2), (3, 1, "allgather")]),
+)
+def test_any_call_is_right_or_refused(name, case, strategy):
+    lacking = ["dropout_p", "seed", *(["softcap"] if name == "npu" else ["mask", "key_mask"])]
+    options = {key: value for key, value in case.options.items() if key not in lacking}
+    place = {"backend": name, "dtype": torch.float16, "deterministic": False}
+    case = replace(case, options=options, value_size=8, **place)
+    with standing_in(name) as (patch, _):
+        patch.setattr(npu, "_ROWS", 5)
+        try:
+            actual = combine(simulate(case.run, *strategy))
+        except ringlet.UnsupportedError:
+            assume(False)
+    torch.testing.assert_close(actual, case.expected(), rtol=0.01, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["flash2", "npu"])
+def test_nan_in_padding_stays_out(name):
+    qkv = noise(3, 40, 2, 64).bfloat16()
+    qkv[:, 37:] = math.nan
+    with standing_in(name):
+        options = {"layout": "thd", "cu_seqlens_q": offsets(0, 10, 10, 37), "backend": name}
+        out = ringlet.attention(*qkv.requires_grad_(), **options)
+        out.backward(qkv[0].detach())
+    for x in (out, *qkv.grad):
+        assert x.isfinite().all() and not x[37:].any()
+
+
+@pytest.mark.parametrize("standin", ["sage1", "sage2"])
+def test_sage_survives_huge_values_and_far_keys(standin):
+    q, k = noise(2, 1, 77, 2, 64).bfloat16()
+    k, v = k + 20, (noise(1, 77, 2, 64, seed=1) * 1e6).bfloat16()
+    with standing_in("sage", standin):
+        out = ringlet.attention(q, k, v, backend="sage")
+    assert (
+        oracle.relative_error(out, oracle.attention(q.double(), k.double(), v.double())[0]) < 0.02
+    )
+
+
+def test_sage_1_names_the_strategies_that_it_serves():
+    case = Case(backend="sage", dtype=torch.bfloat16, backward=False)
+    with (
+        standing_in("sage", "sage1"),
+        pytest.raises(ringlet.UnsupportedError, match=r"Ulysses or .*allgather"),
+    ):
+        simulate(case.run, ring=2)
+
+
+@pytest.mark.parametrize("name", ["flash2", "flash3", "flash4", "sage", "npu"])
+def test_a_missing_package_says_how_to_install_it(name):
+    with on_the_cpu(name) as patch:
+        for module in BACKENDS[name].source.modules:
+            patch.setitem(sys.modules, module, None)
+        with pytest.raises(ringlet.UnsupportedError, match=r"doesn't load.*(install|build)"):
+            ringlet.attention(X, X, X, backend=name)
+
+
+def test_a_cut_down_build_says_what_it_lacks():
+    with standing_in("flash3") as (patch, module):
+        patch.setattr(module, "DISABLED", {"local", "backward"})
+        Case(
+            queries=70,
+            keys=30,
+            options={"window": (None, 7)},
+            backend="flash3",
+            dtype=torch.bfloat16,
+            backward=False,
+        ).check()
+        with pytest.raises(ringlet.UnsupportedError, match=r"window.*local attention.*build the"):
+            ringlet.attention(X, X, X, window=(2, 0), backend="flash3")
+        with pytest.raises(ringlet.UnsupportedError, match=r"gradients.*support backward"):
+            ringlet.attention(X.clone().requires_grad_(), X, X, backend="flash3")
+
+
+def test_an_old_build_says_what_to_upgrade_to():
+    def takes_a_tuple(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap): ...
+
+    with standing_in("flash2") as (patch, module):
+        patch.setattr(module, "_flash_attn_forward", takes_a_tuple)
+        with pytest.raises(ringlet.UnsupportedError, match=r"window_size_left.*flash-attn>=2.7"):
+            ringlet.attention(X, X, X, backend="flash2")
+
+
+def test_a_build_that_ignores_descales_is_caught():
+    with standing_in("flash3") as (patch, module):
+        patch.setattr(module, "_real", lambda x, *_: x.float())
+        with pytest.raises(ringlet.UnsupportedError, match=r"is off by .* FP8 with descales"):
+            ringlet.attention(*[X.to(torch.float8_e4m3fn)] * 3, backend="flash3")
+
+
+def test_auto_takes_an_npu_but_never_sage_or_the_hub():
+    with standing_in("npu"):
+        assert ringlet.explain(X, X, X).backend == "npu"
+    with standing_in("sage"), on_the_cpu("flash_hub") as patch:
+        patch.setattr("kernels.get_kernel", lambda *_, **__: pytest.fail("It downloads."))
+        reasons = ringlet.explain(X, X, X).passed_over
+        assert reasons["sage"] == reasons["flash_hub"] == "it runs only when named"
+
+
+def test_an_unreachable_hub_says_so(tmp_path):
+    with on_the_cpu("_flash_3_hub") as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        patch.setenv("KERNELS_CACHE", str(tmp_path))
+        with pytest.raises(
+            ringlet.UnsupportedError, match=r"flash-attn3.*out of reach.*LOCAL_KERNELS"
+        ):
+            ringlet.attention(X, X, X, backend="_flash_3_hub")
