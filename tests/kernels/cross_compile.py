@@ -118,6 +118,9 @@ def usage(kernel):
             file.flush()
             dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
             report = subprocess.run(dump, capture_output=True, text=True).stdout
+            code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name])
+        barriers = re.findall(rb"SYNCS\.EXCH\.64 \w+, \[\w+(?:\+(\w+))?\]", code)
+        found["barriers"] = sorted(int(offset or b"0", 16) for offset in barriers)
         found |= {name.lower(): int(n) for name, n in re.findall(r"(REG|STACK):(\d+)", report)}
     return found
 

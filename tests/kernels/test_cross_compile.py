@@ -20,6 +20,10 @@ def test_hopper_compiles_and_fits_a_multiprocessor():
     kernels = compiled("hopper", "sm_90")
     assert len(kernels) == 15
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
+    # Barriers come last in shared memory, unless one is unused: see `pipeline.open_channel`.
+    for kernel in [kernel for kernel in kernels if kernel["variant"].startswith("Variant")]:
+        assert len(set(kernel["barriers"])) == len(kernel["barriers"]), kernel
+        assert kernel["shared"] - kernel["barriers"][0] <= 512, kernel
     usual = [kernel for kernel in kernels if "softcap=True" not in kernel["variant"]]
     assert all(kernel["stack"] <= 128 for kernel in usual)  # With every option at once, they spill.
 

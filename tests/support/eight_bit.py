@@ -10,6 +10,11 @@ from tests.support.cases import Case, combine, noise
 FP8 = torch.float8_e4m3fn
 
 
+def _spread(case):
+    """The logits' standard deviation. Rounding q and k moves them in proportion to it."""
+    return abs(case.options.get("scale", case.size**-0.5)) * case.size**0.5
+
+
 @dataclass
 class Fp8Case(Case):
     """Ringlet gets FP8 and descales. The oracle gets their products."""
@@ -58,7 +63,7 @@ class Fp8Case(Case):
             view["out"], exact["out"].cpu(), self.expected(torch.bfloat16)["out"].cpu()
         )
         torch.testing.assert_close(
-            view["lse"], exact["lse"].cpu(), rtol=0, atol=0.03, check_dtype=False
+            view["lse"], exact["lse"].cpu(), rtol=0, atol=0.03 * _spread(self), check_dtype=False
         )
         return view
 
@@ -83,10 +88,14 @@ class QuantizedCase(Case):
     def check(self, views=None):
         actual, exact = combine(views or [self.run()]), self.expected()
         lse, exact_lse = actual.pop("lse"), exact["lse"].cpu()
-        torch.testing.assert_close(lse, exact_lse, rtol=0, atol=0.1, check_dtype=False)
+        torch.testing.assert_close(
+            lse, exact_lse, rtol=0, atol=0.1 * _spread(self), check_dtype=False
+        )
         for name, x in actual.items():
             error = oracle.relative_error(x, exact[name].cpu())
-            assert error <= (0.03 if name == "out" else 0.08), f"{name} is off by {error:.3g}"
+            assert error <= (0.03 if name == "out" else 0.08) * _spread(self), (
+                f"{name} is off by {error:.3g}"
+            )
         return actual | {"lse": lse}
 
 

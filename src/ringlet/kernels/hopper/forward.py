@@ -244,8 +244,8 @@ def hopper_attention_forward(
         q_channels += (channel_from(q, Q_SLOTS, 1),)  # type: ignore[assignment]
     job = Job(
         q_channels,
-        channel_from(k, V.stages, V.groups),
-        channel_from(v, V.stages, V.groups),
+        channel_from(k, V.stages, 0),
+        channel_from(v, V.stages, 0),
         out,
         lse,
         earlier_lse,

@@ -108,7 +108,13 @@ class Channel:
 def open_channel(
     slots: gl.shared_memory_descriptor, writers: gl.constexpr, readers: gl.constexpr
 ) -> Channel:
-    return Channel(slots, barriers(slots.shape[0], writers), barriers(slots.shape[0], readers))
+    """`readers` is 0 if the slots are freed some other way.
+
+    There must then be no barrier for that. Triton would lay tiles over an unused one, and whenever
+    the GPU switched to another process, the barrier's state would be written into them.
+    """
+    filled = barriers(slots.shape[0], writers)
+    return Channel(slots, filled, barriers(slots.shape[0], readers) if readers > 0 else filled)
 
 
 @gluon.jit

@@ -29,7 +29,7 @@ class SharedDq(NamedTuple):
 def open_dq(sums: gl.tensor, HALF: gl.constexpr, V: gl.constexpr) -> SharedDq:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     slots = gl.allocate_shared_memory(HALF, [2, 2 * ROWS, V.columns], LAYOUT)
-    return SharedDq(open_channel(slots, 2, 2), sums)
+    return SharedDq(open_channel(slots, 2, 0), sums)
 
 
 @gluon.jit
