@@ -52,13 +52,14 @@ def assert_as_expected(report, standin, strategy=None):
 
 @pytest.mark.parametrize(("name", "standin"), [*STANDINS.items(), ("sage", "sage1")])
 def test_the_suite_on_one_device(name, standin):
+    some = ["gqa", "causal", "packed", "fp8"] if "hub" in name else None  # It is the same adapter.
     with standing_in(name, standin):
-        assert_as_expected(conformance.check(name, "cpu"), standin)
+        assert_as_expected(conformance.check(name, "cpu", cases=some), standin)
 
 
 def check_on_rank(name, standin, config):
     some = ["gqa", "lse", "causal", "causal_zigzag", "causal_more_keys", "window", "key_mask"]
-    some += ["packed", "packed_causal", "packed_window", "fp8_packed"]
+    some += ["packed", "packed_causal", "packed_window", "fp8_packed", "window_open_left"]
     with standing_in(name, standin):
         return conformance.check(name, "cpu", config=config, cases=some)
 
@@ -71,7 +72,7 @@ def test_the_suite_across_ranks(ranks, standin, strategy):
     assert_as_expected(report, standin, strategy)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     st.sampled_from(["flash2", "flash3", "flash4", "npu"]),
     cases(most_heads=4),

@@ -52,6 +52,7 @@ def all_cases() -> dict[str, Case]:
         "causal_more_keys": Case(causal, queries=70),
         "causal_more_queries": Case(causal, keys=70),
         "window": Case({"window": (90, 5)}),
+        "window_open_left": Case({"window": (None, 25)}),
         "window_open_right": Case({"window": (30, None)}, keys=70),
         "key_mask": Case(causal | {"key_mask": key_mask}),
         "bool_mask": Case({"mask": noise(1, HEADS, TOKENS, TOKENS) > 0}),

@@ -1,6 +1,7 @@
 """SageAttention 1 and 2: approximate, and forward only."""
 
 import inspect
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -50,13 +51,15 @@ class Sage(Vendor):
         return 0.06
 
     def accepts(self, block: Block) -> bool:
-        if self._has_lse:
-            return super().accepts(block)
-        # Cutting the keys would need an LSE to merge by, so `forward` completes the triangle.
-        return block.hi == block.keys.stop - block.queries.stop
+        # Cutting the keys would need an LSE to merge by. So `forward` completes the triangle.
+        return super().accepts(block) or not self._has_lse
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         size, extra = q.shape[3], call.hi or 0
+        if call.hi is not None and (in_triangle := k.shape[1] - extra) < q.shape[1]:
+            upper = self.forward(q[:, :in_triangle], k, v, call)
+            lower = self.forward(q[:, in_triangle:], k, v, replace(call, hi=None))
+            return torch.cat([upper[0], lower[0]], 1), torch.cat([upper[1], lower[1]], 2)
         width = next(width for width in (64, 96, 128) if width >= size)
         if extra or width > size:
             q = torch.nn.functional.pad(q, (0, width - size, 0, 0, extra, 0))
