@@ -58,9 +58,8 @@ def normalize(
     sharding: Any = None,
 ) -> tuple[Inputs, Options]:
     descales = q_descale, k_descale, v_descale
-    _check_tensors(
-        Inputs(q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed), layout
-    )
+    _check_qkv(q, k, v, layout)
+    _check_others((mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed))
 
     memory_order = layout
     if layout == "thd":
@@ -94,7 +93,8 @@ def normalize(
                 q = q * sign
     if softcap is not None:  # As in FlashAttention, 0 means no cap.
         softcap = _number("softcap", softcap, 0, math.inf, "positive and finite, or None") or None
-    dropout_p = _number("dropout_p", dropout_p, 0, 1, "from 0 to 1")
+    if not (isinstance(dropout_p, float) and dropout_p == 0):
+        dropout_p = _number("dropout_p", dropout_p, 0, 1, "from 0 to 1")
     if not isinstance(backend, str):
         raise TypeError(f"backend is {backend!r}. Pass a name, such as 'auto'.")
     if backend == "auto":
@@ -135,19 +135,24 @@ def normalize(
     )
 
 
-def _check_tensors(inputs: Inputs, layout: str) -> None:
-    if layout not in _DIMENSIONS:
+def _check_qkv(q: Any, k: Any, v: Any, layout: str) -> None:
+    if (dimensions := _DIMENSIONS.get(layout)) is None:
         raise ValueError(f"layout is {layout!r}. Use 'bshd', 'bhsd', 'sbhd' or 'thd'.")
-    for index, x in enumerate(inputs):
-        if x is None and index >= 3:
-            continue
+    for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
-            raise TypeError(f"{Inputs._fields[index]} is a {type(x).__name__}. Pass a tensor.")
-        if index < 3 and x.dim() != _DIMENSIONS[layout]:
+            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+        if x.ndim != dimensions:
             raise ValueError(
-                f"{Inputs._fields[index]} has shape {list(x.shape)}, but layout={layout!r} has "
-                f"{_DIMENSIONS[layout]} dimensions. Reshape it, or choose another layout."
+                f"{name} has shape {list(x.shape)}, but layout={layout!r} has "
+                f"{dimensions} dimensions. Reshape it, or choose another layout."
             )
+
+
+def _check_others(others: tuple[Any, ...]) -> None:
+    for x in others:
+        if x is not None and not isinstance(x, Tensor):
+            name = next(n for n, y in zip(Inputs._fields[3:], others, strict=True) if y is x)
+            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ def check(q, k, v, ring=None, **options):
     out, lse = attend(q, k, v, ring, backend="hopper", return_lse=True, **options)
     exact, exact_lse = oracle.attention(q.double(), k.double(), v.double(), **options)
     oracle.assert_accurate(out, exact, oracle.attention(q, k, v, **options)[0])
+    assert ring or out.equal(ringlet.attention(q, k, v, backend="hopper", **options))  # no LSE
     # Plain PyTorch is so poor on large logits that the rule alone would forgive a wrong row.
     rows = (out - exact).norm(dim=3) / exact.norm(dim=3)
     assert rows.max() < 2 * torch.finfo(q.dtype).eps

@@ -43,6 +43,7 @@ class Call:
     first_key: int = 0
     deterministic: bool = False
     partial: bool = False  # the results will be summed, so fp32 is welcome
+    wants_lse: bool = True  # if not, any tensor may stand for it
     memory_order: str = "bshd"  # results in this order aren't copied
 
     @property

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..memory import conform, is_capturing, wide
 from ..packing import check_offsets
-from ..problem import Inputs, Options, output_dtype, specs_of
+from ..problem import Inputs, Options, specs_of
 from . import rotation
 from .exchange import gather_heads, scatter_heads
 from .narrow import Reader, narrowed
@@ -26,7 +26,7 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     """This rank's output, and its LSE if that is returned or needed for backward."""
     setup = prepare(specs_of(inputs), options)
     q, k, v = inputs[:3]
-    dtype = output_dtype(q)
+    dtype = setup.output_dtype
     lse: Tensor | None
     needs_lse = options.return_lse or options.requires_grad
     if setup.only_call is not None:

@@ -39,6 +39,10 @@ class Setup:
     only_call: Call | None  # set if the whole thing is one kernel call on q, k and v alone
     has_run: bool = field(default=False, init=False)
 
+    @functools.cached_property
+    def output_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.problem.fp8 else self.problem.dtype
+
 
 @functools.lru_cache(maxsize=1024)
 def prepare(specs: Specs, options: Options) -> Setup:
@@ -95,7 +99,7 @@ def prepare(specs: Specs, options: Options) -> Setup:
     if team.size == len(pieces) == 1 and not (any(specs[3:]) or narrow):
         block = pieces[0].block
         if (len(block.queries), len(block.keys)) == (problem.queries, problem.keys):
-            only_call = replace(call, **band_of(block))
+            only_call = replace(call, wants_lse=problem.needs_lse, **band_of(block))
     eight_bits = keys[team.rank], narrow, reads_narrow
     return Setup(
         problem, options, backend, team, plan, heads, kv_heads, *eight_bits, call, only_call

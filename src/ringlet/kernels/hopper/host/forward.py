@@ -158,14 +158,15 @@ def forward(
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return forward(q, k, v, call, earlier)
-    if q.shape[1] == 1 and q.shape[2] > k.shape[2] and earlier is None and _ignores_rows(call):
+    shapes = of_q, of_k, _ = q.shape, k.shape, v.shape
+    if of_q[1] == 1 and of_q[2] > of_k[2] and earlier is None and _ignores_rows(call):
         return _forward_of_groups(q, k, v, call)
     out, bare = earlier.out if earlier else None, call
     options: tuple[str, ...] = ()
     if call.key_mask is not None or call.packing or call.dropout or call.softcap or call.descales:
         options = arguments.options_of(call)
         bare = dataclasses.replace(call, key_mask=None, packing=None, dropout=None, descales=None)
-    shapes, strides = (q.shape, k.shape, v.shape), (q.stride(), k.stride(), v.stride())
+    strides = q.stride(), k.stride(), v.stride()
     merges = earlier is not None, out is not None
     launch = _prepare(device, q.dtype, shapes, strides, bare, merges, options)
     if launch.needs_copy or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
@@ -179,26 +180,32 @@ def forward(
     geometry = launch.out_geometry if out is None else arguments.geometry(out)
     if out is None:
         out = q.new_empty_strided(*launch.out, dtype=launch.out_dtype)
-    workspace = lse = q.new_empty(*launch.lse_shape, dtype=torch.float32)
-    if launch.workspace_size:
-        allocate = lse.new_zeros if launch.clears_workspace else lse.new_empty
-        workspace = allocate(launch.workspace_size)
-    of_q, of_k, of_v = launch.geometries
+    if launch.variant.plain and not call.wants_lse:  # One allocation serves for both.
+        lse = q.new_empty(launch.workspace_size + math.prod(launch.lse_shape), dtype=torch.float32)
+        workspace_at = lse.data_ptr()
+        lse_at = workspace_at + 4 * launch.workspace_size
+    else:
+        workspace = lse = q.new_empty(*launch.lse_shape, dtype=torch.float32)
+        if launch.workspace_size:
+            allocate = lse.new_zeros if launch.clears_workspace else lse.new_empty
+            workspace = allocate(launch.workspace_size)
+        workspace_at, lse_at = workspace.data_ptr(), lse.data_ptr()
+    for_q, for_k, for_v = launch.geometries
     launch.start(
-        BareDescriptor(q, *of_q),
-        BareDescriptor(k, *of_k),
-        BareDescriptor(v, *of_v),
+        BareDescriptor(q, *for_q),
+        BareDescriptor(k, *for_k),
+        BareDescriptor(v, *for_v),
         (out.data_ptr(), *geometry, extras.rescale),
-        lse.data_ptr(),
+        lse_at,
         (earlier.lse, *earlier.lse.stride()) if earlier else (0, 0, 0, 0),
-        workspace.data_ptr(),
+        workspace_at,
         launch.order,
         sizes,
         extras,
         arguments.factors_for(q, k, call) if q.dtype != v.dtype else (),
         launch.variant,
     )
-    if launch.lse_shape[0] == q.shape[0]:
+    if launch.lse_shape[0] == of_q[0]:
         return out, lse
     return _merge_splits(q, out, lse, call, launch.variant.width, v.dtype)
 
@@ -214,7 +221,10 @@ def _forward_of_groups(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Ten
         x[:, :1].expand(rows.shape[:3]) for x in call.descales
     )
     out, lse = forward(
-        rows, k, v, dataclasses.replace(call, memory_order="bhsd", descales=descales)
+        rows,
+        k,
+        v,
+        dataclasses.replace(call, wants_lse=True, memory_order="bhsd", descales=descales),
     )
     return out.transpose(1, 2).flatten(1, 2).unsqueeze(1), lse.flatten(1).unsqueeze(2)
 
