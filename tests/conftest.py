@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads spin, on cores that other workers need.
+    torch.set_num_threads(1)
+
 # Triton reads this on import. Without a GPU, its interpreter runs the portable kernel.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

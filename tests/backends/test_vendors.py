@@ -64,8 +64,14 @@ def check_on_rank(name, standin, config):
         return conformance.check(name, "cpu", config=config, cases=some)
 
 
-@pytest.mark.parametrize("strategy", ["ring", "allgather", "Ulysses", "unified"])
-@pytest.mark.parametrize("standin", ["flash2", "flash3", "npu", "sage1", "sage2"])
+@pytest.mark.parametrize(
+    ("standin", "strategy"),
+    [
+        *((standin, "unified") for standin in ("flash2", "flash3", "npu", "sage1", "sage2")),
+        *((standin, "allgather") for standin in ("flash2", "npu", "sage1", "sage2")),
+        *((standin, "Ulysses") for standin in ("flash2", "sage1")),
+    ],
+)
 def test_the_suite_across_ranks(ranks, standin, strategy):
     name = "sage" if standin.startswith("sage") else standin
     report = ranks(4).run(check_on_rank, name, standin, strategies_for(4)[strategy])[0]

@@ -137,14 +137,16 @@ def _failure(backend: Backend, problem: Problem, named: bool) -> str | None:
     return backend.why_it_fails(problem)
 
 
-def require(name: str) -> None:
+def require(name: str, argument: str = "backend") -> None:
     """Raise unless this machine has the backend. That downloads a Hub kernel."""
     if backend := BACKENDS.get(canonical(name)):
         reason = backend.why_unavailable()
         if not reason and isinstance(backend, Vendor):
             reason = backend.why_not_loaded()
         if reason:
-            raise UnsupportedError(f"Backend {name!r} is missing: {reason}. Or use 'auto'.")
+            raise UnsupportedError(
+                f"{argument} {name} is missing: {reason}. Or use {argument} auto."
+            )
 
 
 def explain_choice(name: str, problem: Problem) -> Explanation:

@@ -5,7 +5,8 @@ from typing import Any
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..backends.registry import require
+from ..backends.registry import BACKENDS, canonical, require
+from ..backends.vendors import Vendor
 from ..errors import UnsupportedError
 from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
 from ..parallel.team import team_for
@@ -55,7 +56,8 @@ def disable_parallelism(target: Any) -> None:
 
 
 def set_attention_backend(target: Any, name: str, quantize: bool | str = False) -> None:
-    require(name)
+    if isinstance(BACKENDS.get(canonical(name)), Vendor):  # As in diffusers, it loads now.
+        require(name)
     member, models = member_for(name, quantize), _denoisers(target)
     for model in models:
         processors = [layer.processor for layer in attention_layers(model).values()]

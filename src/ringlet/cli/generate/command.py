@@ -40,7 +40,7 @@ def generate(
     for package in ("diffusers", "transformers", "PIL"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"{package} is missing. Run `pip install 'ringlet[models]'`.")
-    registry.require(backend)
+    registry.require(backend, "--backend")
     ring, ulysses = _degrees(ring, ulysses)
     if os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
         _check_output(output)
