@@ -1,6 +1,7 @@
 """Timing contestants in interleaved rounds, so that a throttling GPU slows them all alike."""
 
 import math
+import random
 import statistics
 import time
 import warnings
@@ -46,8 +47,11 @@ def measure(
                 entries.append(_Entry(contestant, workload, tensors, error_of, results[-1]))
         except Exception as error:  # Each peer has its own way to refuse a call.
             results[-1].skipped = one_line(error)[:120]
-    for turn in range(rounds * len(entries)):
-        entries[(turn + turn // len(entries)) % len(entries)].run_round()
+    # A card at its power limit slows whoever follows a hungry kernel, so no order is kept.
+    order = random.Random(0)
+    for _ in range(rounds):
+        for entry in order.sample(entries, len(entries)):
+            entry.run_round()
 
     peers = [e.ms for e in entries if e.contestant.exact and not e.contestant.ours]
     for entry in entries:
