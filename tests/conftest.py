@@ -33,6 +33,14 @@ def pytest_runtest_teardown(item):
         torch.cuda.empty_cache()  # Ranks and other workers share the GPU.
 
 
+@pytest.fixture
+def setups():
+    from tests.support.watching import watching_attention
+
+    with watching_attention() as seen:
+        yield seen
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(size, device)` is a pool of real processes, started once and shared by all tests."""

@@ -13,6 +13,7 @@ from tests.standins import standing_in
 from tests.support import oracle
 from tests.support.cases import GPU
 from tests.support.flux import draw
+from tests.support.watching import watching_attention
 
 DEGREES = pytest.mark.parametrize("degrees", [(2, 1), (1, 2), (2, 2)], ids=str)
 ODD = {"height": 24, "width": 40, "text": 13}  # 15 image tokens
@@ -56,13 +57,8 @@ def script_after_load(folder, config, backend, device="cpu", dtype=torch.float32
 
 def draw_on_ringlet(pipeline):
     """The image, and the backends that drew it."""
-    used, executor = set(), ringlet.parallel.executor
-    prepare = executor.prepare
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            executor, "prepare", lambda *a: used.add(prepare(*a).backend.name) or prepare(*a)
-        )
-        return draw(pipeline, **ODD), used
+    with watching_attention() as setups:
+        return draw(pipeline, **ODD), {setup.backend.name for setup in setups}
 
 
 @pytest.mark.parametrize(

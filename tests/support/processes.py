@@ -6,6 +6,7 @@ import pickle
 import tempfile
 import traceback
 from datetime import timedelta
+from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
@@ -50,28 +51,34 @@ class Ranks:
             theirs.close()
             self._pipes.append(ours)
 
-    def attempt(self, function, *args, **kwargs):
-        """Each rank's (result, traceback)."""
+    def _answers(self, function, args, kwargs):
+        """(rank, (result, traceback)), as they arrive."""
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
-        answers = []
-        for pipe in self._pipes:
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
+        while waiting:
+            pipe = wait(waiting)[0]
             try:
-                answers.append(pickle.loads(pipe.recv_bytes()))
+                yield waiting.pop(pipe), pickle.loads(pipe.recv_bytes())
             except EOFError:
-                answers.append((None, "died"))
-        return answers
+                yield self._pipes.index(pipe), (None, "died")
+
+    def attempt(self, function, *args, **kwargs):
+        """Each rank's (result, traceback)."""
+        answers = dict(self._answers(function, args, kwargs))
+        return [answers[rank] for rank in sorted(answers)]
 
     def run(self, function, *args, **kwargs):
         """Each rank's result. A failure closes the pool, whose ranks may be out of step."""
+        results = {}
         try:
-            answers = self.attempt(function, *args, **kwargs)
-            failures = [failure for _, failure in answers if failure]
-            assert not failures, "\n".join(failures)
+            for rank, (result, failure) in self._answers(function, args, kwargs):
+                assert not failure, f"Rank {rank}: {failure}"
+                results[rank] = result
         except BaseException:
             self.close()
             raise
-        return [result for result, _ in answers]
+        return [results[rank] for rank in sorted(results)]
 
     def close(self):
         self.closed = True

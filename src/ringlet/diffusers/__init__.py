@@ -6,7 +6,9 @@ Importing this lets diffusers' own `from_pretrained(parallel_config=...)`, `enab
 
 from ..parallel.config import ContextParallelConfig, ParallelConfig
 from . import drop_in
+from .plans import plan_for
+from .plans.model_plan import ModelPlan
 
-__all__ = ["ContextParallelConfig", "ParallelConfig"]
+__all__ = ["ContextParallelConfig", "ModelPlan", "ParallelConfig", "plan_for"]
 
 drop_in.install()

@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+from .. import models
 from ..backends.registry import BACKENDS
 from ..errors import UnsupportedError
 from ..parallel.config import ContextParallelConfig, ParallelConfig
-from . import internals, models  # `internals` first: it checks that diffusers is there.
+from . import internals
+from .harness import harness_of
 
 
 def install() -> None:
@@ -18,34 +20,39 @@ def install() -> None:
     def enable_parallelism(self: Any, *, config: Any, **options: Any) -> None:
         inner = getattr(config, "context_parallel_config", config)
         if not isinstance(config, ParallelConfig) and not isinstance(inner, ContextParallelConfig):
-            if models.parallelism_of(self):
+            if harness_of(self):
                 raise ValueError(
-                    "config is diffusers' own, but the model already has Ringlet's parallelism. "
-                    "Call ringlet.disable_parallelism(model) first."
+                    "config is diffusers' own, but the model runs on Ringlet. Call "
+                    "ringlet.disable_parallelism(model) and model.reset_attention_backend() first."
                 )
             return stock_enable(self, config=config, **options)
+        plan = options.pop("cp_plan", None)
         options["tensor_parallel_config"] = getattr(config, "tensor_parallel_config", None)
         for name, value in options.items():
             if value is not None:
                 raise UnsupportedError(f"Ringlet doesn't take {name} yet. Leave it out.")
-        return models.enable_parallelism(self, inner or config)
+        return models.enable_parallelism(self, inner or config, plan=plan)
 
     @functools.wraps(stock_set)
     def set_attention_backend(self: Any, backend: str) -> None:
+        harness = harness_of(self)
         only_ours = backend in ("auto", *BACKENDS) and not internals.knows(backend)
-        if models.parallelism_of(self) or only_ours:
-            return models.set_attention_backend(
-                self, backend if backend in BACKENDS else backend.lower()
-            )
-        return stock_set(self, backend)
+        if only_ours or (harness and harness.parallel):
+            name = backend if backend in BACKENDS else backend.lower()
+            return models.set_attention_backend(self, name)
+        if harness is None:
+            return stock_set(self, backend)
+        with harness.removed():  # If diffusers refuses the name, the model stays as it was.
+            stock_set(self, backend)
+        return harness.remove()
 
     @functools.wraps(stock_reset)
     def reset_attention_backend(self: Any) -> None:
-        if parallelism := models.parallelism_of(self):
-            models.set_attention_backend(self, "auto")
-            parallelism.own_backends = dict.fromkeys(models.attention_layers(self))
-        else:
-            stock_reset(self)
+        if harness := harness_of(self):
+            harness.remove()
+        stock_reset(self)
+        if harness and harness.parallel:
+            harness.install(harness.streams.team, None)
 
     mixin.enable_parallelism = enable_parallelism
     mixin.set_attention_backend = set_attention_backend

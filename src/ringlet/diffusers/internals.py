@@ -12,14 +12,19 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}. Run `pip install 'ringlet[models]'`.") from error
 
-if not (0, 36) <= tuple(map(int, diffusers.__version__.split(".")[:2])) <= (0, 43):
+VERSION = tuple(map(int, diffusers.__version__.split(".")[:2]))
+if not (0, 36) <= VERSION <= (0, 43):
     raise UnsupportedError(
         f"diffusers is {diffusers.__version__}, and Ringlet relies on the internals of 0.36 to "
         "0.43. Run `pip install 'diffusers>=0.36,<0.44'`, or upgrade Ringlet."
     )
 
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+from diffusers.models.attention_dispatch import (  # noqa: E402
+    AttentionBackendName,
+    _AttentionBackendRegistry,
+)
 
+NATIVE = AttentionBackendName.NATIVE
 _PREFIX = "ringlet:"
 
 
@@ -49,11 +54,21 @@ def name_of(member: Any) -> str:
 
 
 def uses_dispatcher(processor: Any) -> bool:
-    return hasattr(processor, "_attention_backend")
+    return hasattr(type(processor), "_attention_backend")
+
+
+def takes_config(processor: Any) -> bool:
+    return uses_dispatcher(processor) and hasattr(processor, "_parallel_config")
 
 
 def backend_of(processor: Any) -> Any:
-    return processor._attention_backend
+    return getattr(processor, "_attention_backend", None)
+
+
+def reset(processor: Any, member: Any) -> None:
+    """Leave the processor with no config, and on this backend if it can hold one."""
+    if uses_dispatcher(processor):
+        processor._attention_backend, processor._parallel_config = member, None
 
 
 def set_backend(processor: Any, member: Any) -> None:

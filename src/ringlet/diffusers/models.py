@@ -1,89 +1,90 @@
 """Parallelism and backends for a diffusers model or pipeline. Each call checks, then changes."""
 
+import contextlib
 from typing import Any
 
-from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..backends.registry import BACKENDS, canonical, require
-from ..backends.vendors import Vendor
 from ..errors import UnsupportedError
-from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
-from ..parallel.team import team_for
+from ..parallel.config import ContextParallelConfig
+from ..parallel.team import ALONE, Team, team_for
 from . import internals
-from .dispatch import as_ours, member_for
-from .hooks import Parallelism, attention_layers, check_shardable
-from .plans import plan_for
+from .cp_plan import from_cp_plan, own_cp_plan
+from .dispatch import QUANTIZED, member_for
+from .harness import Harness, harness_of
+from .plans import built_in_plan, plan_for
+from .plans.model_plan import ModelPlan
+
+_NO_PLAN = ModelPlan(split={}, gather={}, attention={})
 
 
-def parallelism_of(model: nn.Module) -> Parallelism | None:
-    return getattr(model, "_ringlet_parallelism", None)
-
-
-def enable_parallelism(target: Any, config: ContextParallelConfig | ParallelConfig) -> None:
-    config = unwrap(config)
-    prepared = []
-    for model in _denoisers(target):
-        plan = plan_for(model)
+def enable_parallelism(target: Any, config: ContextParallelConfig, plan: Any = None) -> None:
+    harnesses = []
+    for model in denoisers(target):
         if internals.config_of(model) is not None:
             raise ValueError("model already has diffusers' own parallelism. Load it again without.")
-        check_shardable(model, plan)
-        members = {
-            name: as_ours(internals.backend_of(layer.processor))
-            for name, layer in attention_layers(model).items()
-        }
-        prepared.append((model, plan, members))
+        chosen = plan
+        if chosen is None:
+            chosen = built_in_plan(model) or own_cp_plan(model) or plan_for(model)
+        if not isinstance(chosen, ModelPlan):
+            chosen = from_cp_plan(model, chosen)
+        harnesses.append(Harness(model, chosen, parallel=True))
     team = team_for(config)
-
-    for model, plan, members in prepared:
-        disable_parallelism(model)
-        parallelism = Parallelism(model, plan, team, next(iter(members.values()), None))
-        layers = attention_layers(model)
-        parallelism.own_backends = {
-            name: internals.backend_of(layer.processor) for name, layer in layers.items()
-        }
-        for name, layer in layers.items():
-            internals.set_backend(layer.processor, members[name])
-            internals.set_config(layer.processor, parallelism)
-        model._ringlet_parallelism = parallelism
+    for harness in harnesses:
+        previous = harness_of(harness.model)
+        _put_on(harness, team, previous and previous.member)
 
 
 def disable_parallelism(target: Any) -> None:
-    for model in _denoisers(target):
-        if parallelism := parallelism_of(model):
-            parallelism.remove()
-            del model._ringlet_parallelism
+    for model in denoisers(target):
+        harness = harness_of(model)
+        if harness and harness.parallel:
+            harness.remove()
+            if harness.member:
+                _on_one_device(model).install(ALONE, harness.member)
 
 
 def set_attention_backend(target: Any, name: str, quantize: bool | str = False) -> None:
-    if isinstance(BACKENDS.get(canonical(name)), Vendor):  # As in diffusers, it loads now.
-        require(name)
-    member, models = member_for(name, quantize), _denoisers(target)
-    for model in models:
-        processors = [layer.processor for layer in attention_layers(model).values()]
-        bypassing = {type(p).__name__ for p in processors if not internals.uses_dispatcher(p)}
-        if bypassing or not processors:
+    member = member_for(name, quantize)
+    harnesses = [harness_of(model) or _on_one_device(model) for model in denoisers(target)]
+    for harness in harnesses:
+        if not harness.layers:
             raise UnsupportedError(
-                f"model is a {type(model).__name__}, whose attention doesn't all go through "
-                f"diffusers' dispatcher ({', '.join(sorted(bypassing)) or 'no processors'}), "
+                f"model is a {type(harness.model).__name__}, which has no attention processors, "
                 f"so backend {name!r} can't reach it. Leave this model on its own attention."
             )
-        if internals.config_of(model) is not None:
+        if internals.config_of(harness.model) is not None:
             raise ValueError(
                 "model has diffusers' own parallelism, which can't use Ringlet's backends. "
                 "Import ContextParallelConfig from ringlet.diffusers instead."
             )
-    for model in models:
-        for layer in attention_layers(model).values():
-            internals.set_backend(layer.processor, member)
-        if parallelism := parallelism_of(model):
-            parallelism.member = member
-            parallelism.own_backends = {}
+    for harness in harnesses:
+        _put_on(harness, harness.streams.team, member)
 
 
-def _denoisers(target: Any) -> list[Any]:
+def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:
+    harness = harness_of(model)
+    return harness.removed() if harness and harness.parallel else None
+
+
+def is_quantized(model: nn.Module) -> bool:
+    harness = harness_of(model)
+    return harness is not None and QUANTIZED in internals.name_of(harness.member)
+
+
+def _on_one_device(model: nn.Module) -> Harness:
+    return Harness(model, built_in_plan(model) or _NO_PLAN, parallel=False)
+
+
+def _put_on(harness: Harness, team: Team, member: Any) -> None:
+    if previous := harness_of(harness.model):
+        previous.remove()
+    harness.install(team, member)
+
+
+def denoisers(target: Any) -> list[Any]:
     models = [target]
-    if isinstance(target, DiffusionPipeline):
+    if isinstance(target, internals.diffusers.DiffusionPipeline):
         models = [
             component
             for name, component in target.components.items()

@@ -10,14 +10,20 @@ from .team import TEAMS, Team
 _TOLERANCE = 0.02
 
 
-def check_same_input(team: Team, tensors: dict[str, Tensor], carrier: Tensor) -> Tensor:
-    """Raise on every rank if `tensors` differ between them, and otherwise return `carrier`.
+def check_same_input(team: Team, tensors: dict[str, Tensor]) -> Tensor:
+    """Raise on every rank if `tensors` differ between them, and otherwise return 1.
 
-    A CUDA graph can't raise, so there the carrier becomes NaN. Using it also keeps the compiler
-    from dropping the check.
+    A CUDA graph can't raise, so there the result is NaN. Multiply some input by it, which also
+    keeps the compiler from dropping the check.
     """
-    verdict = _verdict([x.detach() for x in tensors.values()], ",".join(tensors), team.name)
-    return carrier * verdict
+    return _verdict([x.detach() for x in tensors.values()], ",".join(tensors), team.name)
+
+
+def _digest(x: Tensor) -> Tensor:
+    if x.dim() <= 2 and not x.is_floating_point():  # Token ids must be the same, one by one.
+        return x.flatten().float()
+    x = torch.view_as_real(x) if x.is_complex() else x
+    return torch.atleast_2d(x).flatten(0, -2).sum(0, dtype=torch.float32)
 
 
 @torch.library.custom_op("ringlet::same_input", mutates_args=())
@@ -29,20 +35,22 @@ def _verdict(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
     if not team.has_peers:
         return torch.ones((), device=device)
 
-    digests = [torch.atleast_2d(x).flatten(0, -2).sum(0, dtype=torch.float32) for x in tensors]
+    digests = [_digest(x) for x in tensors]
     everyone = team.gather_all(torch.cat([digest.to(device) for digest in digests]))
+    tolerances = [_TOLERANCE * (x.is_floating_point() or x.is_complex()) for x in tensors]
+    by_tensor = everyone.split([len(digest) for digest in digests], 1)
     differs = torch.stack(
         [
-            (ranks - ranks[0]).norm(dim=1).max() > _TOLERANCE * ranks[0].norm()
-            for ranks in everyone.split([len(digest) for digest in digests], 1)
+            (ranks - ranks[0]).norm(dim=1).max() > tolerance * ranks[0].norm()
+            for ranks, tolerance in zip(by_tensor, tolerances, strict=True)
         ]
     )
     if is_capturing(device):
         return torch.where(differs.any(), torch.nan, 1.0).float()
     if culprits := [name for name, bad in zip(named, differs.tolist(), strict=True) if bad]:
         raise ValueError(
-            f"Ranks were given different {' and '.join(culprits)}. Give every rank the same prompt "
-            "and the same noise: pass generator=torch.Generator().manual_seed(seed), with one seed."
+            f"Ranks were given different {' and '.join(culprits)}. Give every rank the same whole "
+            "input. For noise, pass generator=torch.Generator().manual_seed(seed), with one seed."
         )
     return torch.ones((), device=device, dtype=torch.float32)
 

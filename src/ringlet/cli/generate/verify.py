@@ -8,17 +8,13 @@ from torch import Tensor
 
 from ... import disable_parallelism
 
-# The relative difference in one step's output that rounding can explain.
-_ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 0.04}
-_QUANTIZING = 0.03  # and what rounding q, k and v to 8 bits can add
-
 
 class Verification:
     """Later steps magnify rounding, so the verdict rests on single steps, given the same input."""
 
     def __init__(self, model: Any, quantized: bool = False) -> None:
         self._model = model
-        self._allowed = _ROUNDING[model.dtype] + quantized * _QUANTIZING
+        self._allowed = tolerance_of(model, quantized)
         self._inputs: list[Any] = []  # of the first step and of the latest
         self._outputs: list[Tensor] = []
         self._hooks = [

@@ -1,0 +1,127 @@
+"""Leading each attention layer's processor to Ringlet, and back."""
+
+import copy
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..errors import UnsupportedError
+from . import internals
+from .checks import check_processor
+from .dispatch import Site, as_ours
+from .joint_processor import REPLACEMENTS
+from .plans import PLANS
+from .plans.model_plan import INFERRED, ModelPlan, modules_at, queries_and_keys
+from .redirect import redirecting
+from .streams import Streams
+
+# Known to hand their backend and their site to the dispatcher, if they use it.
+_TESTED = {name for plan in PLANS.values() for name in plan.processors}
+
+
+class _Service(NamedTuple):
+    """A served processor keeps this as `_ringlet`."""
+
+    site: Site
+    member: Any
+    redirected: bool
+    own_class: type
+    own_member: Any
+
+
+def processor_of(layer: nn.Module) -> Any:
+    """A plan may name a layer that has no processor, and attends by itself."""
+    return getattr(layer, "processor", layer)
+
+
+class Layers:
+    def __init__(self, model: nn.Module, plan: ModelPlan, streams: Streams, parallel: bool) -> None:
+        self._plan, self._parallel = plan, parallel
+        unsharded = Site(streams, (), (), False)
+        self._layers = {
+            path: (layer, unsharded)
+            for path, layer in model.named_modules()
+            if hasattr(layer, "processor")
+        }
+        for pattern, text in plan.attention.items():
+            queries, keys = queries_and_keys(text)
+            if keys:
+                site = Site(streams, queries, keys, parallel and keys[0] in (*plan.split, INFERRED))
+                self._layers |= {path: (x, site) for path, x in modules_at(model, pattern).items()}
+        self.on_shards = [path for path, (_, site) in self._layers.items() if site.queries]
+        self._served: list[Any] = []
+        self._default: Any = None
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def check(self) -> None:
+        """Raise whatever `serve` would, while nothing has changed."""
+        for path in self.on_shards:
+            check_processor(path, processor_of(self._layers[path][0]), self._plan)
+        for layer, _ in self._layers.values():
+            as_ours(internals.backend_of(processor_of(layer)))
+
+    def serve(self, member: Any) -> None:
+        """With no `member`, each layer runs on Ringlet's counterpart of its own backend."""
+        own = [internals.backend_of(processor_of(layer)) for layer, _ in self._layers.values()]
+        self._default = member or as_ours(next(filter(None, own), None))
+        for (layer, site), its_own in zip(self._layers.values(), own, strict=True):
+            self._adopt(layer, site, member or as_ours(its_own))
+
+    def refresh(self) -> bool:
+        """Serve processors that were put in since. Says whether all are the plan's, and served."""
+        complete = True
+        for path, (layer, site) in self._layers.items():
+            processor = processor_of(layer)
+            service, member = getattr(processor, "_ringlet", None), internals.backend_of(processor)
+            served = service is not None and service.site is site
+            if not (served and (service.redirected or internals.is_ours(member))):  # type: ignore[union-attr]
+                if self._parallel and site.queries:
+                    check_processor(path, processor, self._plan)
+                if member is None or internals.is_ours(member):
+                    self._adopt(layer, site, member or self._default)
+                elif self._parallel:
+                    raise UnsupportedError(
+                        f"{path} was set to diffusers' own backend {member!r}, which would see only"
+                        " one rank's tokens. Call `set_attention_backend` on the whole model."
+                    )
+                else:
+                    _release(processor)
+                    internals.set_backend(processor, member)
+                    complete = False
+            if site.queries and type(processor).__name__ not in self._plan.processors:
+                complete = False
+        return complete
+
+    def release(self) -> None:
+        for processor in self._served:
+            _release(processor)
+        self._served = []
+
+    def _adopt(self, layer: Any, site: Site, member: Any) -> None:
+        processor = processor_of(layer)
+        if hasattr(processor, "_ringlet") and processor._ringlet.site is not site:
+            layer.processor = processor = copy.copy(processor)  # Unlike layers share it.
+        _release(processor)
+        kind, own_member = type(processor), internals.backend_of(processor)
+        stock = kind.__module__.startswith("diffusers.")
+        if stock and site.keys and kind.__name__ in REPLACEMENTS:
+            processor.__class__ = REPLACEMENTS[kind.__name__]
+        tested = stock and kind.__name__ in _TESTED
+        trusted = tested or not site.sharded or site.keys == (INFERRED,)
+        redirected = not (trusted and internals.uses_dispatcher(processor))
+        processor._ringlet = _Service(site, member, redirected, kind, own_member)
+        if redirected:
+            processor.__class__ = redirecting(kind)
+        if internals.uses_dispatcher(processor):
+            internals.set_backend(processor, internals.NATIVE if redirected else member)
+            internals.set_config(processor, None if redirected else site)
+        self._served.append(processor)
+
+
+def _release(processor: Any) -> None:
+    service = vars(processor).pop("_ringlet", None)
+    if service is not None:
+        internals.reset(processor, service.own_member)
+        processor.__class__ = service.own_class

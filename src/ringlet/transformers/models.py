@@ -1,0 +1,81 @@
+"""Parallelism and backends for a transformers model. Each call checks, then changes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import UnsupportedError
+from ..parallel.config import ContextParallelConfig
+from ..parallel.team import team_for
+from .attention import NAME
+from .parallelism import Parallelism
+from .visibility import FAMILIES
+
+
+def enable_parallelism(model: Any, config: ContextParallelConfig, plan: Any = None) -> None:
+    inner = _inner(model)
+    if plan is not None:
+        raise UnsupportedError("plan is for diffusers models. Leave it out for transformers.")
+    decoder, settings = inner.base_model, inner.config
+    stock = type(decoder).forward.__module__.startswith("transformers.")
+    if not (stock and settings.model_type in FAMILIES and hasattr(decoder, "rotary_emb")):
+        raise UnsupportedError(
+            f"model is a {type(inner).__name__}, which Ringlet can't shard. It shards "
+            f"transformers' own {', '.join(FAMILIES)}. Run this model on one device."
+        )
+    if getattr(settings, "use_bidirectional_attention", 0) or not getattr(settings, "is_causal", 1):
+        raise UnsupportedError(
+            f"model is a bidirectional {type(inner).__name__}, and Ringlet shards only causal "
+            "ones. Run this model on one device."
+        )
+    team = team_for(config)
+    disable_parallelism(model)
+    own_attention = settings._attn_implementation
+    _switch(inner)
+    inner._ringlet_parallelism = Parallelism(model, inner, team, own_attention)
+
+
+def disable_parallelism(model: Any) -> None:
+    inner = _inner(model)
+    if parallelism := vars(inner).pop("_ringlet_parallelism", None):
+        parallelism.remove()
+        if not hasattr(inner, "_ringlet_backend"):
+            inner.set_attn_implementation(parallelism.own_attention)
+
+
+def set_attention_backend(model: Any, name: str, quantize: bool | str = False) -> None:
+    inner = _inner(model)
+    _switch(inner)
+    for module in inner.modules():
+        module._ringlet_backend = name, quantize
+
+
+def unsharded(model: Any) -> contextlib.AbstractContextManager[None] | None:
+    parallelism = getattr(_inner(model), "_ringlet_parallelism", None)
+    return parallelism and _suspended(parallelism)
+
+
+@contextlib.contextmanager
+def _suspended(parallelism: Parallelism) -> Iterator[None]:
+    parallelism.suspended = True
+    try:
+        yield
+    finally:
+        parallelism.suspended = False
+
+
+def _inner(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+
+
+def _switch(model: Any) -> None:
+    model.set_attn_implementation(NAME)
+    if model.config._attn_implementation != NAME:  # transformers only logs that it couldn't.
+        raise UnsupportedError(
+            f"model is a {type(model).__name__}, which doesn't use transformers' attention "
+            "interface, so Ringlet can't reach it. Leave this model on its own attention."
+        )
+
+
+def is_quantized(model: Any) -> bool:
+    return bool(getattr(_inner(model), "_ringlet_backend", ("auto", False))[1])
