@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path
+from torch.utils._pytree import tree_leaves
 
 # The relative difference in one forward that rounding can explain.
 _ROUNDING = {torch.float64: 1e-5, torch.float32: 1e-5, torch.float16: 0.005, torch.bfloat16: 0.04}
@@ -41,11 +41,12 @@ def tolerance_of(model: torch.nn.Module, quantized: bool) -> float:
 
 
 def compare(output: Any, expected: Any, tolerance: float) -> Difference:
-    wanted = dict(tree_flatten_with_path(expected)[0])
+    if isinstance(output, dict):  # Given labels, a parallel decoder leaves out its logits.
+        output, expected = list(output.values()), [expected[name] for name in output]
     figures = []
-    for path, x in tree_flatten_with_path(output)[0]:
+    for x, y in zip(tree_leaves(output), tree_leaves(expected), strict=True):
         if isinstance(x, Tensor) and x.numel():
-            y = wanted[path].cpu().double()
+            y = y.cpu().double()
             error = x.cpu().double() - y if x.shape == y.shape else torch.tensor(torch.inf)
             figures.append([error.norm() / y.norm().clamp(min=1e-300), error.abs().max()])
     relative, absolute = torch.tensor(figures, dtype=torch.float64).amax(0).tolist()  # NaN wins.

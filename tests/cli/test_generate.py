@@ -5,15 +5,17 @@ import subprocess
 import sys
 import time
 
+import imageio.v3 as imageio
 import psutil
 import pytest
 import torch
 from PIL import Image
 
-from ringlet.cli.generate.built_in import built_in_pipeline
+from ringlet.cli.generate.saving import output_for, save
 from ringlet.cli.generate.verify import Verification
 from tests.support.cases import GPU
-from tests.support.flux import draw
+from tests.support.flux import draw, tiny_pipeline
+from tests.support.wan import tiny_wan
 
 GENERATE = ["-m", "ringlet", "generate"]
 SMALL = ["--height", "40", "--width", "24", "--steps", "2"]
@@ -30,12 +32,12 @@ def test_the_first_run(tmp_path):
     assert done.returncode == 0, done.stderr
     assert re.match(r"Saved ringlet.png: backend cpu, ring 1 x Ulysses 2, [\d.]+ s", done.stdout)
     assert done.stdout.endswith("Verified.\n")
-    assert done.stderr.count(" 0/4") == 1
+    assert done.stderr.count(" 0/12") == 1
     assert Image.open(tmp_path / "ringlet.png").size == (256, 256)
 
 
 def test_a_saved_model_under_torchrun(tmp_path):
-    built_in_pipeline(heads=3).save_pretrained(tmp_path / "model")
+    tiny_pipeline(heads=3).save_pretrained(tmp_path / "model")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = ["model", "--ring", 2, "--backend", "reference", "--verify", "-o", "a.jpg", *SMALL]
     options.append("--quantize")
@@ -62,6 +64,7 @@ def test_on_hopper_over_nccl(tmp_path):
         (["-o", "missing/a.png"], "--output missing/a.png isn't in a writable folder"),
         (["-o", "a.txt"], "--output a.txt isn't named like an image"),
         (["./nowhere"], "MODEL './nowhere' didn't load"),
+        (["--prompt", "a cat"], "--prompt is 'a cat', but the built-in model knows only a colour"),
         (["--ring", 1, "--width", 30], "--width is 30. This model needs a multiple of 8"),
     ],
 )
@@ -93,8 +96,8 @@ def test_all_ranks_end_together(tmp_path, event):
 
 
 def test_verify_fails_on_a_slightly_wrong_attention(capsys):
-    pipeline = built_in_pipeline()
-    verification = Verification(pipeline.transformer)
+    pipeline = tiny_pipeline()
+    verification = Verification([pipeline.transformer])
     layer = pipeline.transformer.single_transformer_blocks[0].attn
     fault = layer.register_forward_hook(lambda _, __, out: out * 1.01)
     image = draw(pipeline)
@@ -102,3 +105,20 @@ def test_verify_fails_on_a_slightly_wrong_attention(capsys):
     with pytest.raises(RuntimeError, match="beyond rounding"), torch.no_grad():
         verification.finish(image, lambda: draw(pipeline))
     assert "Difference from one device" in capsys.readouterr().out
+
+
+def test_a_video_pipeline(tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    tiny_wan().save_pretrained(tmp_path / "model")
+    sizes = ["--frames", 5, "--height", 16, "--width", 48, "--steps", 2]
+    done = python(tmp_path, *GENERATE, "model", "--verify", *sizes)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("Saved ringlet.mp4") and done.stdout.endswith("Verified.\n")
+    assert imageio.imread(tmp_path / "ringlet.mp4").shape == (5, 16, 48, 3)
+
+
+def test_a_video_is_saved_as_an_animation_but_not_as_a_still(tmp_path):
+    save(torch.rand(3, 8, 8, 3), output_for(tmp_path / "a.gif", is_video=True), fps=8)
+    assert Image.open(tmp_path / "a.gif").n_frames == 3
+    with pytest.raises(ValueError, match="this model makes video"):
+        output_for("a.png", is_video=True)

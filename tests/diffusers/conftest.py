@@ -1,6 +1,6 @@
 import pytest
 
-from ringlet.cli.generate.built_in import built_in_pipeline
+from tests.support.flux import tiny_pipeline
 
 
 @pytest.fixture(scope="session")
@@ -8,5 +8,5 @@ def saved(tmp_path_factory):
     """The folders of saved pipelines, by their number of heads."""
     folders = {heads: str(tmp_path_factory.mktemp("flux")) for heads in (3, 4)}
     for heads, folder in folders.items():
-        built_in_pipeline(heads).save_pretrained(folder)
+        tiny_pipeline(heads).save_pretrained(folder)
     return folders

@@ -1,5 +1,8 @@
 """Every model that has a plan matches one process."""
 
+import re
+from pathlib import Path
+
 import diffusers
 import pytest
 import torch
@@ -86,3 +89,8 @@ def test_a_backend_alone_serves_it_and_can_be_taken_off(name):
     model.reset_attention_backend()
     torch.testing.assert_close(model(**given)[0], stock, rtol=0, atol=0)
     assert kinds == [type(x.processor) for x in model.modules() if hasattr(x, "processor")]
+
+
+def test_the_manual_lists_every_class():
+    page = (Path(__file__).parents[2] / "docs/diffusers.md").read_text()
+    assert set(re.findall(r"`(\w+DModel)`", page)) == set(PLANS)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-_SHAPE = {"vocab_size": 50, "hidden_size": 36, "intermediate_size": 32, "num_hidden_layers": 2}
+_SHAPE = {"vocab_size": 50, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2}
 _HEADS = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 16, "pad_token_id": 0}
 _ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}

@@ -11,6 +11,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+_IMPORTS = ["ringlet.diffusers", "diffusers.pipelines.flux.pipeline_flux", "peft", "pytest"]
+
 
 def sharing_one_gpu(rank):
     """NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own."""
@@ -40,7 +42,11 @@ def _serve(rank, size, device, store, timeout, pipe):
 
 class Ranks:
     def __init__(self, size, device="cpu", timeout=120):
-        context = multiprocessing.get_context("spawn")
+        # A fork spares each rank the imports, but mustn't follow any use of CUDA.
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )
+        context.set_forkserver_preload(_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes, self.closed = [], [], False
         for rank in range(size):

@@ -25,6 +25,8 @@ def check_plan(model: nn.Module, plan: ModelPlan) -> None:
         )
     if inner := [text for text in (*plan.padding, *plan.refuse) if ":" in text]:
         raise ValueError(f"plan has {inner} in padding or refuse. Name the model's own arguments.")
+    if both := set(plan.may_be_padded) & set(plan.gather):
+        raise ValueError(f"plan gathers {sorted(both)}, so leave that out of may_be_padded.")
     if not any(plan.gather.values()):
         raise ValueError("plan gathers nothing, so the output would be a shard. Fill in `gather`.")
     unsplit = set(plan.gather)
@@ -50,7 +52,7 @@ def check_blocks(model: nn.Module, plan: ModelPlan, blocks: dict[str, nn.Module]
                 f"{path} is a {kind}, which would mix only one rank's tokens. "
                 "Run this model on one device."
             )
-        attends = hasattr(module, "processor") or (in_a_block and kind.endswith("Attention"))
+        attends = hasattr(module, "processor") or kind.endswith("Attention")
         if attends and not any(inside.startswith(x) or x.startswith(inside) for x in covered):
             raise UnsupportedError(
                 f"{path} is a {kind} that the plan doesn't mention, so it might see only one "

@@ -22,7 +22,7 @@ def own_cp_plan(model: nn.Module) -> dict[str, Any] | None:
 def from_cp_plan(model: nn.Module, cp_plan: dict[str, Any]) -> ModelPlan:
     """Each tensor that it splits becomes a stream of its own."""
     split: dict[str, Any] = {}
-    gather = {}
+    gather: dict[str, int] = {}
     try:
         for module, entry in cp_plan.items():
             if not isinstance(entry, dict):

@@ -113,7 +113,7 @@ class Layers:
         redirected = not (trusted and internals.uses_dispatcher(processor))
         processor._ringlet = _Service(site, member, redirected, kind, own_member)
         if redirected:
-            processor.__class__ = redirecting(kind)
+            processor.__class__ = redirecting(processor.__class__)
         if internals.uses_dispatcher(processor):
             internals.set_backend(processor, internals.NATIVE if redirected else member)
             internals.set_config(processor, None if redirected else site)

@@ -80,7 +80,8 @@ class Parallelism:
                 "Call ringlet.disable_parallelism(model) first."
             )
         name, tokens = _tokens(given)
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        mask: Any = given.get("attention_mask")
+        positions = given.get("position_ids")
         is_padding = isinstance(mask, Tensor) and mask.dim() == 2
         _check_length("attention_mask", mask if is_padding else None, tokens)
         _check_length("position_ids", positions, tokens)

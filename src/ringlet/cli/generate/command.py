@@ -9,6 +9,7 @@ import torch.distributed as dist
 from typer import Argument, Option
 
 from ...backends import registry
+from ...shapes.pictures import read_prompt
 from ..devices import accelerators
 from .job import Job
 from .launch import launch
@@ -16,9 +17,11 @@ from .launch import launch
 
 def generate(
     model: Annotated[
-        str | None, Argument(help="A Hub id or a folder. Default: a small, untrained FLUX.")
+        str | None, Argument(help="A Hub id or a folder. Default: a small FLUX that draws shapes.")
     ] = None,
-    prompt: Annotated[str, Option(help="What to draw.")] = "A cat holding a sign that says hello",
+    prompt: Annotated[
+        str | None, Option(help="What to draw. Default: a red circle, or with a MODEL, a cat.")
+    ] = None,
     ring: Annotated[int | None, Option(min=1, help="The ring degree.")] = None,
     ulysses: Annotated[
         int | None, Option(min=1, help="The Ulysses degree. Default: all GPUs, or 2 on a CPU.")
@@ -30,20 +33,31 @@ def generate(
     steps: Annotated[int | None, Option(min=1, help="Default: the model's own.")] = None,
     height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="Of a video.")] = None,
+    fps: Annotated[int, Option(min=1, help="Of a video.")] = 16,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Of the starting noise.")] = 0,
     verify: Annotated[
         bool, Option("--verify", help="Also run on one device, and fail if the results differ.")
     ] = False,
-    output: Annotated[Path, Option("--output", "-o", dir_okay=False)] = Path("ringlet.png"),
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", dir_okay=False, help="Default: ringlet.png, or ringlet.mp4."),
+    ] = None,
 ) -> None:
-    """Generate an image, sharing each step among ranks."""
+    """Generate an image or a video, sharing each step among ranks."""
     for package in ("diffusers", "transformers", "PIL"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"{package} is missing. Run `pip install 'ringlet[models]'`.")
     registry.require(backend, "--backend")
     ring, ulysses = _degrees(ring, ulysses)
     if os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
-        _check_output(output)
+        from .saving import check_output
+
+        check_output(output or Path("ringlet.png"))
+    if prompt is None:
+        prompt = "A cat holding a sign that says hello" if model else "a red circle"
+    if model is None:
+        read_prompt(prompt)
     job = Job(
         model,
         prompt,
@@ -54,9 +68,11 @@ def generate(
         steps,
         height,
         width,
+        frames,
+        fps,
         seed,
         verify,
-        str(output),
+        str(output) if output else None,
     )
     if dist.is_torchelastic_launched() or ring * ulysses == 1:
         from .rank import run  # Importing diffusers takes seconds, which the launcher can spare.
@@ -78,13 +94,3 @@ def _degrees(ring: int | None, ulysses: int | None) -> tuple[int, int]:
             f"{world}. Choose degrees whose product is {world}."
         )
     return ring, ulysses
-
-
-def _check_output(output: Path) -> None:
-    from PIL import Image
-
-    formats = Image.registered_extensions()
-    if formats.get(output.suffix.lower()) not in Image.SAVE:
-        raise ValueError(f"--output {output} isn't named like an image. End it in .png or .jpg.")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise ValueError(f"--output {output} isn't in a writable folder. Create the folder first.")

@@ -13,6 +13,8 @@ class Job(NamedTuple):
     steps: int | None
     height: int | None
     width: int | None
+    frames: int | None
+    fps: int
     seed: int
     verify: bool
-    output: str
+    output: str | None

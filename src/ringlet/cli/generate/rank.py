@@ -1,5 +1,6 @@
-"""One rank's part in generating an image."""
+"""One rank's part in generating an image or a video."""
 
+import inspect
 import time
 import warnings
 from typing import Any
@@ -10,9 +11,11 @@ import torch.distributed as dist
 import transformers
 
 from ... import ContextParallelConfig, enable_parallelism, explain, set_attention_backend
+from ...diffusers.models import denoisers
+from ...shapes.model import ShapesPipeline
 from ..devices import join_ranks, take_device
-from .built_in import DEFAULTS, built_in_pipeline
 from .job import Job
+from .saving import output_for, save
 from .verify import Verification
 
 
@@ -22,32 +25,35 @@ def run(job: Job) -> None:
         join_ranks(device)
     leads = not parallel or dist.get_rank() == 0
     pipeline = _load(job, device)
-    enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
+    is_video = "num_frames" in inspect.signature(pipeline.__call__).parameters
+    if job.frames and not is_video:
+        raise ValueError(f"--frames is {job.frames}, but this model makes images. Leave it out.")
+    output, models = output_for(job.output, is_video), denoisers(pipeline)
+    if parallel:
+        enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
     set_attention_backend(pipeline, job.backend, quantize=job.quantize)
     pipeline.set_progress_bar_config(disable=not leads)
-    verification = (
-        Verification(pipeline.transformer, job.quantize) if job.verify and leads else None
-    )
+    verification = Verification(models, job.quantize) if job.verify and leads else None
 
     start = time.perf_counter()
-    image = _draw(pipeline, job)
+    result = _draw(pipeline, job)
     seconds = time.perf_counter() - start
     if parallel:
         dist.destroy_process_group()
     if not leads:
         return
-    if not image.isfinite().all():
-        raise RuntimeError("The image has NaN or infinite pixels, so it wasn't saved.")
-    pipeline.image_processor.numpy_to_pil(image.numpy())[0].save(job.output)
+    if not result.isfinite().all():
+        raise RuntimeError("The result has NaN or infinite pixels, so it wasn't saved.")
+    save(result, output, job.fps)
     print(
-        f"Saved {job.output}: backend {_backend_used(pipeline.transformer, job.backend)}"
+        f"Saved {output}: backend {_backend_used(models[0], job.backend)}"
         f"{' with --quantize' * job.quantize}, "
         f"ring {job.ring} x Ulysses {job.ulysses}, {seconds:.2f} s on {device.type}",
         flush=True,
     )
     if verification:
         pipeline.set_progress_bar_config(disable=True)
-        verification.finish(image, lambda: _draw(pipeline, job))
+        verification.finish(result, lambda: _draw(pipeline, job))
 
 
 def _load(job: Job, device: torch.device) -> Any:
@@ -56,14 +62,15 @@ def _load(job: Job, device: torch.device) -> Any:
         library.utils.logging.set_verbosity_error()
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if job.model is None:
-        pipeline = built_in_pipeline().to(dtype=dtype)
+        pipeline = ShapesPipeline.trained(dtype)
     else:
         try:
             pipeline = diffusers.DiffusionPipeline.from_pretrained(job.model, torch_dtype=dtype)
         except (OSError, ValueError) as error:
             advice = "Name a diffusers pipeline's folder or Hub id."
             raise ValueError(f"MODEL {job.model!r} didn't load. {advice} {error}") from error
-    multiple = 2 * getattr(pipeline, "vae_scale_factor", 1)
+    scale = getattr(pipeline, "vae_scale_factor_spatial", getattr(pipeline, "vae_scale_factor", 0))
+    multiple = 2 * scale or 1
     for flag, size in (("--height", job.height), ("--width", job.width)):
         if size and size % multiple:  # diffusers would round it down.
             raise ValueError(f"{flag} is {size}. This model needs a multiple of {multiple}.")
@@ -72,13 +79,13 @@ def _load(job: Job, device: torch.device) -> Any:
 
 def _draw(pipeline: Any, job: Job) -> torch.Tensor:
     given = {"num_inference_steps": job.steps, "height": job.height, "width": job.width}
-    settings = ({} if job.model else DEFAULTS) | {name: n for name, n in given.items() if n}
+    settings = {name: n for name, n in (given | {"num_frames": job.frames}).items() if n}
     generator = torch.Generator().manual_seed(job.seed)
-    images = pipeline(prompt=job.prompt, generator=generator, output_type="np", **settings).images
-    return torch.from_numpy(images)
+    batch = pipeline(prompt=job.prompt, generator=generator, output_type="np", **settings)[0]
+    return torch.from_numpy(batch).float().flatten(0, -4)
 
 
 def _backend_used(model: Any, name: str) -> str | None:
-    shape = (1, 1, model.config.num_attention_heads, model.config.attention_head_dim)
-    x = torch.empty(shape, dtype=model.dtype, device=model.device)
+    head_size = model.config.get("attention_head_dim") or 128
+    x = torch.empty(1, 1, 1, head_size, dtype=model.dtype, device=model.device)
     return explain(x, x, x, backend=name).backend

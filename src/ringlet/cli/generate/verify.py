@@ -5,45 +5,54 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ... import disable_parallelism
+from ...difference import compare, tolerance_of
 
 
 class Verification:
     """Later steps magnify rounding, so the verdict rests on single steps, given the same input."""
 
-    def __init__(self, model: Any, quantized: bool = False) -> None:
-        self._model = model
-        self._allowed = tolerance_of(model, quantized)
-        self._inputs: list[Any] = []  # of the first step and of the latest
-        self._outputs: list[Tensor] = []
-        self._hooks = [
-            model.register_forward_pre_hook(self._note_input, with_kwargs=True, prepend=True),
-            model.register_forward_hook(self._note_output),
-        ]
+    def __init__(self, models: list[Any], quantized: bool = False) -> None:
+        self._allowed = max(tolerance_of(model, quantized) for model in models)
+        self._steps: dict[Any, list[Any]] = {model: [] for model in models}  # first and latest
+        self._input: Any = None
+        self._hooks = []
+        for model in models:
+            self._hooks += [
+                model.register_forward_pre_hook(self._note_input, with_kwargs=True, prepend=True),
+                model.register_forward_hook(self._note_output),
+            ]
 
     def _note_input(self, model: Any, args: Any, kwargs: Any) -> None:
-        self._inputs = [*self._inputs[:1], (args, kwargs)]
+        self._input = _copy((args, kwargs))
 
     def _note_output(self, model: Any, args: Any, output: Any) -> None:
-        self._outputs = [*self._outputs[:1], output[0].double()]
+        self._steps[model] = [*self._steps[model][:1], (*self._input, _copy(output))]
 
     @torch.no_grad()
-    def finish(self, image: Tensor, draw: Callable[[], Tensor]) -> None:
+    def finish(self, result: Tensor, draw: Callable[[], Tensor]) -> None:
         for hook in self._hooks:
             hook.remove()
-        disable_parallelism(self._model)
-        self._model.reset_attention_backend()
-        errors = []
-        for (args, kwargs), output in zip(self._inputs, self._outputs, strict=True):
-            alone = self._model(*args, **kwargs)[0].double()
-            errors.append((output - alone).norm() / alone.norm())
-        step, allowed = torch.stack(errors).max().item(), self._allowed
-        pixels = (image - draw()).abs() * 255
+        outputs, expected = [], []
+        for model, steps in self._steps.items():
+            disable_parallelism(model)
+            model.reset_attention_backend()
+            outputs += [output for _, _, output in steps]
+            expected += [model(*args, **kwargs) for args, kwargs, _ in steps]
+        step = compare(outputs, expected, self._allowed)
+        pixels = (result - draw()).abs() * 255
         print(
-            f"Difference from one device: {step:.1e} in a step (rounding allows {allowed:.0e}); "
-            f"pixels differ by {pixels.mean():.2g} of 255 on average, {pixels.max():.2g} at most."
+            f"Difference from one device: {step.relative:.1e} in a step (rounding allows "
+            f"{step.tolerance:.0e}); pixels differ by {pixels.mean():.2g} of 255 on average, "
+            f"{pixels.max():.2g} at most."
         )
-        if not step <= allowed:
+        if not step:
             raise RuntimeError("--verify failed: the difference is beyond rounding.")
         print("Verified.", flush=True)
+
+
+def _copy(tree: Any) -> Any:
+    """Some pipelines change their latents in place."""
+    return tree_map_only(Tensor, Tensor.clone, tree)

@@ -1,0 +1,1 @@
+"""The built-in model: a small FLUX that draws coloured shapes. It isn't part of the interface."""

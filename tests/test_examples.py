@@ -1,0 +1,85 @@
+"""The scripts in examples/ run, on real ranks, and give what one process gives."""
+
+import math
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio.v3 as imageio
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from PIL import Image
+
+from tests.support.cases import GPU
+from tests.support.flux import tiny_pipeline
+from tests.support.wan import tiny_wan
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run_example(name, folder, *arguments):
+    """What it prints. The pool's ranks already have a process group, and must keep it."""
+    printed = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(dist, "init_process_group", lambda *_: None)
+        patch.setattr(dist, "destroy_process_group", lambda: None)
+        runpy.run_path(str(EXAMPLES / name), {"print": lambda line, **_: printed.append(line)})
+    return printed
+
+
+def test_flux(ranks, tmp_path):
+    tiny_pipeline().save_pretrained(tmp_path / "model")
+    ranks(2).run(run_example, "flux.py", tmp_path, "model", "--size", 24, "--steps", 2)
+    assert Image.open(tmp_path / "flux.png").size == (24, 24)
+
+
+def test_wan(ranks, tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    tiny_wan().save_pretrained(tmp_path / "model")
+    ranks(2).run(run_example, "wan.py", tmp_path, "model", "--shape", 5, 16, 48, "--steps", 2)
+    assert imageio.imread(tmp_path / "wan.mp4").shape == (5, 16, 48, 3)
+
+
+def test_score_text(ranks, tmp_path):
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "The river runs down to the sea. " * 5
+    (tmp_path / "text").write_text(text)
+    [[line], []] = ranks(2).run(run_example, "score_text.py", tmp_path, "text", "--window", 21)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    losses = [model(part, labels=part).loss.item() for part in ids.unfold(1, 21, 20).unbind(1)]
+    assert line.startswith("41 tokens")
+    assert float(line.split()[-1]) == pytest.approx(math.exp(sum(losses) / 2), abs=1e-3)
+
+
+def test_own_backend(ranks, tmp_path):
+    printed = ranks(2).run(run_example, "own_backend.py", tmp_path)
+    assert printed == [[f"Rank {rank} has the answer of one device."] for rank in range(2)]
+
+
+def losses_in(folder):
+    return torch.tensor([float(x) for x in (folder / "losses.txt").read_text().split()])
+
+
+def test_training_beside_fsdp2_follows_training_without_ringlet(ranks, tmp_path):
+    small = ["--steps", 5, "--batch", 1, "--size", 48]
+    ranks(4).run(run_example, "train_shapes.py", tmp_path, "ours", "--ulysses", 2, *small)
+    ranks(2).run(run_example, "train_shapes.py", tmp_path, "stock", "--backend", "torch", *small)
+    torch.testing.assert_close(losses_in(tmp_path / "ours"), losses_in(tmp_path / "stock"))
+
+
+@GPU
+def test_the_loss_curve_on_hopper_follows_that_of_torchs_attention(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", EXAMPLES / "train_shapes.py", "--steps=100", "--batch=8"]
+    names = ("hopper", "torch")
+    runs = [subprocess.Popen([*torchrun, tmp_path / name, f"--backend={name}"]) for name in names]
+    assert [run.wait() for run in runs] == [0, 0]
+    ours, stock = (losses_in(tmp_path / name).view(5, -1).mean(1) for name in names)
+    assert ours[-1] < ours[0] * 0.8
+    torch.testing.assert_close(ours, stock, rtol=0.05, atol=0)
