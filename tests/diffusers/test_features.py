@@ -1,5 +1,7 @@
 """diffusers' own features, under parallelism."""
 
+from unittest import mock
+
 import accelerate
 import peft
 import pytest
@@ -23,7 +25,8 @@ def lora_comes_and_goes(model, run):
 
 def offloaded_by_group(model, run):
     cpu = torch.device("cpu")
-    model.enable_group_offload(cpu, cpu, offload_type="block_level", num_blocks_per_group=1)
+    with mock.patch("torch.accelerator.current_accelerator", return_value=cpu):  # for 0.36
+        model.enable_group_offload(cpu, cpu, offload_type="block_level", num_blocks_per_group=1)
     return run()
 
 

@@ -9,6 +9,7 @@ from diffusers.models import attention_dispatch
 import ringlet
 from ringlet.backends.registry import canonical
 from ringlet.diffusers import ContextParallelConfig, ParallelConfig
+from ringlet.diffusers.internals import VERSION
 from tests.standins import standing_in
 from tests.support import oracle
 from tests.support.cases import GPU
@@ -113,6 +114,8 @@ def script_on_ascend(folder, config, backend, dtype):
     ],
 )
 def test_the_scripts_with_vendors_backends(ranks, saved, script, degrees, backend):
+    if degrees == (1, 1) and VERSION == (0, 36):
+        pytest.skip("diffusers' own call is in a layout that the stand-in lacks")
     plain = draw(DiffusionPipeline.from_pretrained(saved[3], torch_dtype=torch.bfloat16), **ODD)
     size, job = (
         degrees[0] * degrees[1],

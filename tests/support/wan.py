@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-from tests.support.denoisers import TEXT_WIDTH, build
+from tests.support.denoisers import TEXT_WIDTH, build, prompt
 
 
 def tiny_wan():
@@ -37,8 +37,6 @@ def tiny_wan():
 
 def film(pipeline):
     pipeline.set_progress_bar_config(disable=True)
-    sizes = {"num_frames": 9, "height": 16, "width": 48, "max_sequence_length": 7}
-    generator = torch.Generator().manual_seed(0)
-    return pipeline("a cat", generator=generator, num_inference_steps=2, output_type="pt", **sizes)[
-        0
-    ]
+    given = {"prompt_embeds": prompt(7)[:1], "negative_prompt_embeds": prompt(7)[1:]}
+    given |= {"num_frames": 9, "height": 16, "width": 48, "num_inference_steps": 2}
+    return pipeline(**given, generator=torch.Generator().manual_seed(0), output_type="pt")[0]

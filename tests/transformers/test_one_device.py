@@ -11,12 +11,13 @@ import ringlet
 from ringlet.transformers.visibility import FAMILIES
 from tests.support import decoders, oracle
 from tests.support.cases import GPU
-from tests.support.decoders import batch, decoder, step
+from tests.support.decoders import batch, decoder, require, step
 
 
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_loss_and_gradients(family, kind, setups):
+    require(family, kind)
     logits, loss, gradients = step(decoder(family), *batch(kind))
     ours = step(decoder(family, "ringlet"), *batch(kind))
     torch.testing.assert_close(ours[:2], (logits, loss), rtol=0, atol=1e-5)
@@ -84,6 +85,7 @@ def test_importing_ringlet_first_is_enough_and_imports_no_transformers():
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
 def test_on_hopper(family, kind, setups, monkeypatch):
+    require(family, kind)
     monkeypatch.setitem(decoders.FAMILIES[family], "head_dim", 64)
     given, real = batch(kind, 300)
     given = {name: x.cuda() if torch.is_tensor(x) else x for name, x in given.items()}

@@ -12,7 +12,7 @@ import ringlet
 from ringlet import ContextParallelConfig as Config
 from ringlet.transformers.visibility import FAMILIES
 from tests.support import oracle
-from tests.support.decoders import batch, decoder, step
+from tests.support.decoders import batch, decoder, require, step
 
 STRATEGIES = {"ring 2": Config(2, 1), "Ulysses 2": Config(1, 2), "2 x 2": Config(2, 2)}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +43,7 @@ def test_logits_loss_and_averaged_gradients(ranks, family, strategy):
     by_rank, tokens = zip(*ranks(size).run(parallel_steps, family, config), strict=True)
     assert sum(count for [count] in tokens) == 23  # No rank computed another's logits to train.
     for kind, *results in zip(("plain", "padded", "packed"), *by_rank, strict=True):
+        require(family, kind)
         logits, loss, gradients = step(model, *batch(kind))
         for result in results:
             torch.testing.assert_close(result[:2], (logits, loss), rtol=0, atol=1e-5)
@@ -112,7 +113,7 @@ def test_other_calls_and_heads(ranks):
 
 
 def verify_and_misuse(config):
-    model, (given, _) = decoder("gpt_oss").train(), batch("packed")
+    model, (given, _) = decoder("mixtral").train(), batch("packed")
     ringlet.enable_parallelism(model, config)
     difference = ringlet.verify(model, given["input_ids"], position_ids=given["position_ids"])
     assert model.training and model(**given, labels=given["input_ids"]).logits is None
