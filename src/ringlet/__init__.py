@@ -5,7 +5,7 @@ from .difference import Difference
 from .errors import UnsupportedError
 from .functional import attention, explain, register_backend, use_backend
 from .kernels.call import Call
-from .models import disable_parallelism, enable_parallelism, set_attention_backend, verify
+from .models import compile, disable_parallelism, enable_parallelism, set_attention_backend, verify
 from .parallel.config import ContextParallelConfig, ParallelConfig
 from .parallel.sharding import Sharding
 from .problem import Problem
@@ -22,6 +22,7 @@ __all__ = [
     "Sharding",
     "UnsupportedError",
     "attention",
+    "compile",
     "disable_parallelism",
     "enable_parallelism",
     "explain",

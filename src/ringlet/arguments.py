@@ -28,6 +28,10 @@ class _Defaults(threading.local):
 defaults = _Defaults()
 
 
+def default_backend() -> str:
+    return defaults.backend or os.environ.get("RINGLET_BACKEND") or "auto"
+
+
 def normalize(
     q: Tensor,
     k: Tensor,
@@ -98,7 +102,7 @@ def normalize(
     if not isinstance(backend, str):
         raise TypeError(f"backend is {backend!r}. Pass a name, such as 'auto'.")
     if backend == "auto":
-        backend = defaults.backend or os.environ.get("RINGLET_BACKEND") or "auto"
+        backend = default_backend()
 
     recording = torch.is_grad_enabled()
     mask_requires_grad = recording and mask is not None and mask.requires_grad

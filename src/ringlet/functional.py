@@ -14,7 +14,7 @@ from .backends import registry
 from .backends.contract import Backend
 from .backends.registry import Explanation
 from .memory import swap_layout
-from .ops import attention_op
+from .ops import attention_op, traced_ulysses
 from .parallel import executor
 from .parallel.setup import prepare
 from .parallel.sharding import Sharding
@@ -119,6 +119,10 @@ def run(inputs: Inputs, options: Options) -> tuple[Tensor, Any]:
         # Drawn outside the op, where graphs, checkpointing and the compiler know it is random.
         seed = torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
         inputs = Inputs(*inputs[:-1], seed)
+    if options.team and torch.compiler.is_compiling():
+        out = traced_ulysses(inputs, options)
+        if out is not None:
+            return out, None
     # The op costs more host time than all the rest, so it is used only where something watches.
     if (
         options.requires_grad

@@ -46,6 +46,14 @@ def set_attention_backend(model: Any, name: str, *, quantize: bool | str = False
     library.set_attention_backend(model, canonical(name), quantize)
 
 
+def compile(model: Any) -> None:
+    """In place: compile the blocks of a model, or of a pipeline's denoisers, and on a GPU replay
+    each whole forward from a CUDA graph. Where a graph can't serve, it logs why and runs without.
+    """
+    library, model = _integration(model)
+    library.compile(model)
+
+
 def verify(model: Any, /, *args: Any, **kwargs: Any) -> Difference:
     """Compare a parallel forward on these arguments with an unsharded one. Call it on every rank.
 

@@ -1,4 +1,4 @@
-"""The executor as a pair of custom ops, for autograd and `torch.compile`.
+"""The executor as custom ops, for autograd and `torch.compile`.
 
 The whole call is one op, collectives included. The compiler then never traces planning or backend
 selection, and one graph serves every length.
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from . import memory
-from .parallel import executor
-from .problem import Inputs, Options, output_dtype
+from .parallel import executor, lean
+from .parallel.team import TEAMS
+from .problem import Inputs, Options, output_dtype, specs_of
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -57,6 +58,38 @@ def attention_backward_op(
     dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
 ) -> list[Tensor]:
     return executor.backward(dout, dlse, out, lse, *_regroup(arguments))
+
+
+@torch.library.custom_op(
+    "ringlet::attention_packed",
+    mutates_args=(),
+    schema=f"(Tensor[] packed, SymInt[] sizes, {_ARGUMENTS.split(', ', 3)[3]}) -> Tensor[]",
+)
+def _packed_op(packed: list[Tensor], sizes: list[int], *arguments: Any) -> list[Tensor]:
+    heads, kv_heads, head_size, key_size, value_size = sizes
+    _, tokens, batch, _ = packed[0].shape
+    shapes = (heads, head_size), (kv_heads, key_size), (kv_heads, value_size)
+    stand_ins = [packed[0].new_empty(()).expand(batch, tokens, *shape) for shape in shapes]
+    inputs, options = _regroup((*stand_ins, *arguments))
+    return executor.attend_packed(executor.prepare(specs_of(inputs), options), inputs, packed)[0]
+
+
+@_packed_op.register_fake
+def _(packed: list[Tensor], sizes: list[int], *arguments: Any) -> list[Tensor]:
+    features = sizes[0] // len(packed[0]) // len(packed) * sizes[4]
+    return [x.new_empty((*x.shape[:3], features)) for x in packed]
+
+
+def traced_ulysses(inputs: Inputs, options: Options) -> Tensor | None:
+    """The output, with the pack and unpack left outside the op; or None if they can't be."""
+    (q, k, v, *others), team = inputs, TEAMS[options.team]
+    if options.requires_grad or options.return_lse or not q.dtype == k.dtype == v.dtype:
+        return None
+    if not (groups := lean.head_groups(team, [q.shape, k.shape, v.shape], q.dtype, options)):
+        return None
+    sizes = [q.shape[2], k.shape[2], q.shape[3], k.shape[3], v.shape[3]]
+    packed = lean.pack([q, k, v], team.ulysses.size, groups)
+    return lean.unpack(_packed_op(packed, sizes, *others, *options), sizes[4], options.memory_order)
 
 
 @attention_op.register_fake

@@ -88,14 +88,14 @@ def step_input(model, text=7, image=15, batch=2):
     return {name: x.to(model.device, model.dtype) for name, x in given.items()}
 
 
-def draw(pipeline, height=32, width=32, text=16, seed=0):
+def draw(pipeline, height=32, width=32, text=16, seed=0, steps=2):
     pipeline.set_progress_bar_config(disable=True)
     images = pipeline(
         "a red circle",
         height=height,
         width=width,
         max_sequence_length=text,
-        num_inference_steps=2,
+        num_inference_steps=steps,
         generator=torch.Generator().manual_seed(seed),
         output_type="pt",
     ).images

@@ -35,6 +35,10 @@ class QueueLink:
         assert [len(part) for part in parts] == received
         return torch.cat(parts)
 
+    def start_all_to_all(self, flat, sent, received):
+        result = self.all_to_all(flat, sent, received)
+        return lambda: result
+
     def all_gather(self, x):
         for peer in range(self.size):
             self._send(x, peer)

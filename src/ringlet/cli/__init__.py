@@ -7,6 +7,7 @@ from .check import check
 from .failure import EXPECTED, one_line
 from .generate.command import generate
 from .info import info
+from .plan import plan
 
 app = typer.Typer(
     help="Attention for PyTorch on the fastest kernel at hand, on one device or across many.",
@@ -14,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, bench, check, info):
+for command in (generate, bench, plan, check, info):
     app.command()(command)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..compiling import compile_model
 from ..errors import UnsupportedError
 from ..parallel.config import ContextParallelConfig
 from ..parallel.team import ALONE, Team, team_for
@@ -60,6 +61,11 @@ def set_attention_backend(target: Any, name: str, quantize: bool | str = False) 
             )
     for harness in harnesses:
         _put_on(harness, harness.streams.team, member)
+
+
+def compile(target: Any) -> None:
+    for model in denoisers(target):
+        compile_model(model, any_length=False)
 
 
 def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:

@@ -45,6 +45,7 @@ class Call:
     partial: bool = False  # the results will be summed, so fp32 is welcome
     wants_lse: bool = True  # if not, any tensor may stand for it
     memory_order: str = "bshd"  # results in this order aren't copied
+    spare_multiprocessors: int = 0  # to leave free, for a transfer that runs beside the kernel
 
     @property
     def causal(self) -> bool:

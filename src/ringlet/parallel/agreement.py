@@ -25,14 +25,10 @@ class Agreement:
         note = json.dumps({"fields": ours, "fault": fault})
         if note in self._agreed:
             return
-        self._checks += 1
-        self._store.set(f"{self._checks}/{self._rank}", note)
+        self._post(note)
         if fault:
             raise ValueError(fault)
         notes = self._collect(ours)
-        # Everyone has written this note, so everyone has finished reading the last one.
-        self._store.delete_key(f"{self._checks - 1}/{self._rank}")
-
         for rank, theirs in notes.items():
             if theirs["fault"]:
                 raise ValueError(f"Rank {rank} refused the call: {theirs['fault']}")
@@ -46,6 +42,19 @@ class Agreement:
         if remember:
             self._agreed.add(note)
 
+    def share(self, text: str) -> dict[int, str]:
+        """Every rank's text."""
+        ours = {"operation": "finding the nodes"}
+        self._post(json.dumps({"fields": ours, "fault": None, "text": text}))
+        notes = self._collect(ours)
+        if others := [rank for rank, note in notes.items() if "text" not in note]:
+            raise ValueError(f"Ranks {others} are in another call. Make the same on every rank.")
+        return {rank: note["text"] for rank, note in notes.items()}
+
+    def _post(self, note: str) -> None:
+        self._checks += 1
+        self._store.set(f"{self._checks}/{self._rank}", note)
+
     def _collect(self, ours: dict[str, str]) -> dict[int, Any]:
         keys = {rank: f"{self._checks}/{rank}" for rank in self._members}
         try:
@@ -56,6 +65,8 @@ class Agreement:
                 f"Ranks {absent} didn't join this call within {self._timeout}. They have died, "
                 f"skipped it, or repeated an earlier call. Rank {self._rank} has {ours}."
             ) from error
+        # Everyone has written this note, so everyone has finished reading the last one.
+        self._store.delete_key(f"{self._checks - 1}/{self._rank}")
         return {rank: json.loads(self._store.get(key)) for rank, key in keys.items()}
 
 

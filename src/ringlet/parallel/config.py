@@ -1,7 +1,12 @@
 """How many ranks share a sequence, and by which strategy."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch.distributed as dist
+
+from .cost import Work, cheapest
+from .nodes import measure_links
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -41,6 +46,30 @@ class ContextParallelConfig:
             raise ValueError(f"rotate_method is {self.rotate_method!r}. Use 'ring' or 'allgather'.")
         if self.mesh is not None and not hasattr(self.mesh, "mesh_dim_names"):
             raise TypeError(f"mesh is {self.mesh!r}. Pass a torch.distributed DeviceMesh.")
+
+    @classmethod
+    def auto(
+        cls,
+        *,
+        heads: int | None = None,
+        kv_heads: int | None = None,
+        head_size: int = 128,
+        tokens: int = 16384,
+        batch: int = 1,
+        causal: bool = False,
+        window: int | None = None,
+    ) -> "ContextParallelConfig":
+        """The degrees over the whole world that are projected fastest. Call it on every rank.
+
+        Its first call measures the links. `window` is how many earlier keys a query sees. With no
+        `heads`, the ranks are taken to divide them.
+        """
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        heads = 4 * ranks if heads is None else heads
+        kv_heads = heads if kv_heads is None else kv_heads
+        shape: dict[str, Any] = {"head_size": head_size, "tokens": tokens, "batch": batch}
+        work = Work(heads=heads, kv_heads=kv_heads, causal=causal, window=window, **shape)
+        return cls(*cheapest(work, ranks, measure_links())) if ranks > 1 else cls()
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,16 @@ A degree of 1 makes its stage do nothing.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..memory import conform, is_capturing, wide
+from ..memory import conform, is_capturing, take, wide
 from ..packing import check_offsets
 from ..problem import Inputs, Options, specs_of
-from . import rotation
-from .exchange import gather_heads, scatter_heads
+from . import lean, rotation
+from .exchange import gather_heads, pack, scatter_heads, unpack
 from .narrow import Reader, narrowed
 from .partials import Merge, Sum
 from .pieces import Pieces
@@ -27,22 +28,59 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     setup = prepare(specs_of(inputs), options)
     q, k, v = inputs[:3]
     dtype = setup.output_dtype
-    lse: Tensor | None
+    lse: Any
     needs_lse = options.return_lse or options.requires_grad
     if setup.only_call is not None:
         out, lse = setup.backend.forward(q, k, v, setup.only_call)
     else:
-        _check_packing(setup, inputs)
-        if setup.narrow:
-            q, k, v = narrowed(setup, inputs)
-        [q], [k, v] = _scatter(setup, [q], [k, v])
-        out, lse = _attend(setup, inputs, q, k, v)
-        [out], _ = _gather(setup, [out], [], dtype)
+        if setup.groups:
+            packed = lean.pack(inputs[:3], setup.team.ulysses.size, len(setup.groups))
+            received, lse_by_group = attend_packed(setup, inputs, packed)
+            out = lean.unpack(received, v.shape[3], options.memory_order)
+            lse = torch.cat(lse_by_group, 1) if needs_lse else None
+        else:
+            _check_packing(setup, inputs)
+            if setup.narrow:
+                q, k, v = narrowed(setup, inputs)
+            [q], [k, v] = _scatter(setup, [q], [k, v])
+            out, lse = _attend(setup, inputs, q, k, v)
+            [out], _ = _gather(setup, [out], [], dtype)
         if needs_lse:
             [by_token], _ = _gather(setup, [_by_token(lse)], [], wide(dtype))
             lse = by_token.squeeze(3).transpose(1, 2)
     lse = lse.to(wide(dtype)).contiguous() if needs_lse else None
     return conform(out, options.memory_order, dtype), lse
+
+
+def attend_packed(
+    setup: Setup, inputs: Inputs, packed: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each group's output as it arrives, and its LSE before any exchange. Only `packed` is read."""
+    _check_packing(setup, inputs)
+    link, pool, problem = setup.team.ulysses, setup.plan.query_pool, setup.problem
+    ranks, tokens, batch, features = packed[0].shape
+    heads, kv_heads = (len(x[link.rank]) for x in (setup.groups[0].heads, setup.groups[0].kv_heads))
+    shapes = [(heads, problem.head_size), (kv_heads, problem.head_size)]
+    shapes.append((kv_heads, problem.value_size))
+
+    def start(x: Tensor, sent: list[int], received: list[int]) -> Callable[[], Tensor]:
+        row = batch * x.shape[-1]
+        arguments = x.flatten(), [n * row for n in sent], [n * row for n in received]
+        if len(packed) > 1:
+            return link.start_all_to_all(*arguments)
+        result = link.all_to_all(*arguments)  # On the compute stream, it spares two handovers.
+        return lambda: result
+
+    arrivals = [start(x, [tokens] * ranks, pool.counts) for x in packed]
+    returns, lse_by_group = [], []
+    for group in setup.groups:
+        buffer = arrivals.pop(0)().view(sum(pool.counts), batch, features)
+        out, lse = _attend(group, inputs, *unpack(take(buffer, 0, pool.arrange), shapes))
+        out = take(pack([out], setup.output_dtype), 0, pool.restore)
+        returns.append(start(out, pool.counts, [tokens] * ranks))
+        lse_by_group.append(lse)
+    shape = ranks, tokens, batch, heads * problem.value_size
+    return [finish().view(shape) for finish in returns], lse_by_group
 
 
 def _attend(setup: Setup, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

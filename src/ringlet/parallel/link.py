@@ -21,6 +21,19 @@ class Link:
         dist.all_to_all_single(result, flat, received, sent, group=self.group)
         return result
 
+    def start_all_to_all(
+        self, flat: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        """The same, beside other work. Call the result to wait for it."""
+        result = flat.new_empty(sum(received))
+        work = dist.all_to_all_single(result, flat, received, sent, self.group, async_op=True)
+
+        def finish() -> Tensor:
+            work.wait()
+            return result
+
+        return finish
+
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, along a new first dimension."""
         result = x.new_empty((self.size, *x.shape))

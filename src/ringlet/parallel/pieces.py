@@ -15,6 +15,7 @@ from ..problem import Inputs
 from .partials import Merge, Sum
 from .plan import Step
 from .setup import Setup, band_of
+from .speeds import SPARE_MULTIPROCESSORS
 
 
 class Pieces:
@@ -48,8 +49,8 @@ class Pieces:
     def forward(
         self, step: Step, merge: Merge, k: Tensor, v: Tensor, descales: Descales | None = None
     ) -> None:
-        backend = self._backend
-        for queries, keys, call in self._calls(step):
+        backend, is_last = self._backend, step is self._setup.plan.steps[-1]
+        for queries, keys, call in self._calls(step, not is_last):
             tensors = part(self._q, 1, queries), part(k, 1, keys), part(v, 1, keys)
             if descales is not None:
                 parts = map(part, descales, (1, 1, 1), (queries, queries, keys))
@@ -79,7 +80,7 @@ class Pieces:
         `rows` is dout, out, the LSE and perhaps its gradient, all with tokens in dimension 1.
         """
         dk, dv = Sum(k, k.shape), Sum(v, v.shape)
-        for queries, keys, call in self._calls(step, partial):
+        for queries, keys, call in self._calls(step, len(self._setup.plan.steps) > 1, partial):
             dout, out, lse, *dlse = (part(x, 1, queries) for x in rows)
             lse = lse.squeeze(3).transpose(1, 2)
             q, own_k, own_v = part(self._q, 1, queries), part(k, 1, keys), part(v, 1, keys)
@@ -111,13 +112,17 @@ class Pieces:
         keys = problem.queries if self._setup.options.top_left else problem.keys
         return Packing(ends * problem.queries, ends * keys, *self._reach())
 
-    def _calls(self, step: Step, partial: bool = False) -> list[tuple[range, range, Call]]:
+    def _calls(
+        self, step: Step, beside_transfer: bool, partial: bool = False
+    ) -> list[tuple[range, range, Call]]:
         key_mask, calls = self._inputs.key_mask, []
         if key_mask is not None:
             key_mask = take(key_mask, 1, step.keys).expand(len(self._q), -1)
         for block, query_shift, key_shift, is_table in step.pieces:
             queries, keys, *_ = block.moved(query_shift, key_shift)
             fields = band_of(block)
+            if beside_transfer:
+                fields["spare_multiprocessors"] = SPARE_MULTIPROCESSORS
             if is_table:
                 packing, own = self._call.packing or self._one_sequence, self._setup.plan.query_pool
                 fields["packing"] = replace(packing, query_runs=own.runs, key_runs=step.keys)

@@ -13,9 +13,11 @@ from ..kernels.call import Call
 from ..kernels.eight_bit import KEY_RUN
 from ..masks import Block
 from ..problem import Inputs, Options, Problem, Specs, describe
+from .lean import head_groups
 from .placement import Runs, count, runs_by_rank, split_heads
 from .plan import Plan, make_plan
 from .precision import narrow_dtype
+from .speeds import SPARE_MULTIPROCESSORS
 from .team import TEAMS, Team
 
 _log = logging.getLogger("ringlet")
@@ -37,6 +39,7 @@ class Setup:
     backend_reads_narrow: bool
     call: Call  # what all pieces have in common
     only_call: Call | None  # set if the whole thing is one kernel call on q, k and v alone
+    groups: list["Setup"] = field(default_factory=list)  # of heads, for the lean exchange
     has_run: bool = field(default=False, init=False)
 
     @functools.cached_property
@@ -101,9 +104,23 @@ def prepare(specs: Specs, options: Options) -> Setup:
         if (len(block.queries), len(block.keys)) == (problem.queries, problem.keys):
             only_call = replace(call, wants_lse=problem.needs_lse, **band_of(block))
     eight_bits = keys[team.rank], narrow, reads_narrow
-    return Setup(
+    setup = Setup(
         problem, options, backend, team, plan, heads, kv_heads, *eight_bits, call, only_call
     )
+    groups = head_groups(team, [spec[0] for spec in specs[:3]], specs[0][1], options)
+    setup.groups = [_for_group(setup, group, groups) for group in range(groups)]
+    return setup
+
+
+def _for_group(setup: Setup, group: int, groups: int) -> Setup:
+    heads, kv_heads = (
+        [own[group * len(own) // groups : (group + 1) * len(own) // groups] for own in side]
+        for side in (setup.heads, setup.kv_heads)
+    )
+    call = replace(setup.call, first_head=heads[setup.team.ulysses.rank].start)
+    if groups > 1:
+        call = replace(call, spare_multiprocessors=SPARE_MULTIPROCESSORS)
+    return replace(setup, heads=heads, kv_heads=kv_heads, call=call)
 
 
 def _keeps_sequences_whole(problem: Problem) -> bool:

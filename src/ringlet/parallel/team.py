@@ -1,6 +1,7 @@
 """The ranks that share a sequence."""
 
 import itertools
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ..errors import UnsupportedError
 from .agreement import Agreement, agreement_among, timeout_of
 from .config import ContextParallelConfig
 from .link import Link
+from .nodes import grid_of, known_links, nodes_of
+from .speeds import Links
 
 # A custom op can't take an object, so it takes a team's name.
 TEAMS: dict[str, "Team"] = {}
@@ -18,7 +21,7 @@ _numbers = itertools.count()
 
 
 class Team:
-    """A grid of ranks. Ulysses joins neighbours, which are most often on one node."""
+    """A grid of ranks. Each row is a Ulysses group, inside one node if it fits."""
 
     def __init__(
         self, ring: Link, ulysses: Link, rotate_method: str, agreement: Agreement | None
@@ -27,6 +30,7 @@ class Team:
         self.rank = ring.rank * ulysses.size + ulysses.rank
         self.size = ring.size * ulysses.size
         self.name = f"team{next(_numbers)}" if self.size > 1 else ""
+        self.ulysses_speed = Links().inside_node  # It decides whether transfers overlap compute.
         self.has_peers = agreement is not None  # false on torch's fake process group
         self._agreement = agreement
         self._connected: set[torch.device] = set()
@@ -90,7 +94,8 @@ def team_for(config: ContextParallelConfig) -> Team:
         return _built[key]
 
     if config.mesh is not None:
-        groups, members = _groups_of_mesh(config, degrees)
+        groups, rows = _groups_of_mesh(config, degrees)
+        members = sorted(itertools.chain(*rows))
     elif ring * ulysses != world.size():
         raise ValueError(
             f"{degrees} is {ring * ulysses} ranks, but the world has {world.size()}. Choose "
@@ -101,12 +106,17 @@ def team_for(config: ContextParallelConfig) -> Team:
     agreement = agreement_among(members)
     if agreement is not None:
         agreement.check({"ring_degree": ring, "ulysses_degree": ulysses}, remember=False)
+    nodes = nodes_of(members)
     if config.mesh is None:
-        rows = [members[row * ulysses : (row + 1) * ulysses] for row in range(ring)]
-        columns = [members[column::ulysses] for column in range(ulysses)]
+        rows = grid_of(nodes, ulysses)
+        columns = [list(column) for column in zip(*rows, strict=True)]
         groups = [_own_group(columns, world), _own_group(rows, world)]
-    _built[key] = Team(Link(groups[0]), Link(groups[1]), config.rotate_method, agreement)
-    return _built[key]
+    team = _built[key] = Team(Link(groups[0]), Link(groups[1]), config.rotate_method, agreement)
+    team.ulysses_speed = known_links().inside_node
+    if not all(any(set(row) <= set(node) for node in nodes) for row in rows):
+        team.ulysses_speed = known_links().between_nodes
+        logging.getLogger("ringlet").info(f"With {degrees}, Ulysses crosses nodes.")
+    return team
 
 
 def _own_group(partition: list[list[int]], world: Any) -> Any:
@@ -117,7 +127,8 @@ def _own_group(partition: list[list[int]], world: Any) -> Any:
     return dist.new_subgroups_by_enumeration(partition, timeout=timeout_of(world))[0]
 
 
-def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[Any], list[int]]:
+def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[Any], Any]:
+    """The ring's group and Ulysses', and the ranks of each Ulysses group in this rank's team."""
     mesh: Any = config.mesh
     wanted = {"ring": config.ring_degree, "ulysses": config.ulysses_degree}
     names = list(mesh.mesh_dim_names or [None] * mesh.ndim)
@@ -132,4 +143,6 @@ def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[A
     groups = [mesh.get_group(names.index(name)) if wanted[name] > 1 else None for name in wanted]
     place = zip(names, mesh.get_coordinate(), strict=True)
     members = mesh.mesh[tuple(slice(None) if name in wanted else at for name, at in place)]
-    return groups, sorted(members.flatten().tolist())
+    if [name for name in names if name in wanted] == ["ulysses", "ring"]:
+        members = members.T
+    return groups, members.reshape(config.ring_degree, -1).tolist()

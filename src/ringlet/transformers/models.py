@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ..compiling import compile_model
 from ..errors import UnsupportedError
 from ..parallel.config import ContextParallelConfig
 from ..parallel.team import team_for
@@ -48,6 +49,10 @@ def set_attention_backend(model: Any, name: str, quantize: bool | str = False) -
     _switch(inner)
     for module in inner.modules():
         module._ringlet_backend = name, quantize
+
+
+def compile(model: Any) -> None:
+    compile_model(model, any_length=True)
 
 
 def unsharded(model: Any) -> contextlib.AbstractContextManager[None] | None:

@@ -3,10 +3,13 @@
 import dataclasses
 import enum
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
@@ -14,8 +17,10 @@ from typer import Argument, Option
 from ...backends.registry import canonical
 from ...functional import explain
 from ..info import machine
+from .chart import check_chart, draw_chart
 from .contestants import Contestant, in_fp8, installed_peers, ringlet_on
-from .measure import Result, measure
+from .measure import measure
+from .scaling import Point, check_point, degrees_to_measure, measure_point
 from .workloads import PRESETS, Workload, parse
 
 _ON_CPU = "1x4x1024x64"  # A preset would take hours there.
@@ -26,6 +31,11 @@ _COLUMNS = {
     "error": ("error", ".1e"),
     "host_us": ("host us", ".0f"),
     "memory_mib": ("MiB", ".1f"),
+}
+_SCALING_COLUMNS = {
+    "ms": ("ms", ".2f"),
+    "over_ringlet": ("over Ringlet's", ".2f"),
+    "difference": ("from the first", ".1e"),
 }
 
 
@@ -56,10 +66,23 @@ def bench(
     quantize: Annotated[
         bool, Option("--quantize", help="Add quantize=True, and FP8 with its rounding.")
     ] = False,
+    model: Annotated[
+        bool,
+        Option(
+            "--model",
+            help="Time a whole step beside diffusers: of flux-1024, flux-2048, wan-480p or tiny.",
+        ),
+    ] = False,
+    layers: Annotated[int | None, Option(min=1, help="Cut the model's lists of blocks.")] = None,
+    ring: Annotated[list[int] | None, Option(min=1, help="A degree; may be repeated.")] = None,
+    ulysses: Annotated[
+        list[int] | None, Option(min=1, help="The same. For a model, the default is 1, 4 and 8.")
+    ] = None,
     rounds: Annotated[int, Option(min=1)] = 7,
     json_file: Annotated[
         Path | None, Option("--json", dir_okay=False, help="Also save here.")
     ] = None,
+    chart: Annotated[Path | None, Option(dir_okay=False, help="Also draw here.")] = None,
 ) -> None:
     """Measure Ringlet beside every installed peer. With no shape, a GPU runs all presets."""
     on_gpu = torch.cuda.is_available()
@@ -68,39 +91,85 @@ def bench(
     backends = [canonical(name) for name in backend or ["auto"]]
     flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
     flags |= {"fp8": fp8, "quantize": quantize}
-    workloads = {
-        name: workload._replace(**{flag: given for flag, given in flags.items() if given})
-        for shape in shapes or (PRESETS if on_gpu else [_ON_CPU])
-        for name, workload in parse(shape).items()
-    }
-    for name, workload in workloads.items():
-        if workload.graph and not on_gpu:
-            raise ValueError(f"{name} runs in a CUDA graph, which needs a GPU. Give another shape.")
-    if json_file and not json_file.parent.is_dir():
-        raise ValueError(
-            f"--json {json_file} isn't in an existing folder. Create the folder first."
-        )
-    peers = _chosen_peers(installed_peers(device), peer)
+    for name, file in (("--json", json_file), ("--chart", chart)):
+        if file and not file.parent.is_dir():
+            raise ValueError(f"{name} {file} isn't in an existing folder. Create the folder first.")
+    if chart:
+        check_chart(chart)
+    if layers and not model:
+        raise ValueError(f"--layers is {layers}, which is for a model. Add --model.")
 
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
     report: dict[str, Any] = {**machine(), "dtype": dtype.value, "rounds": rounds}
+    if model or ring or ulysses:
+        unused = {"backward": backward, "graph": graph, "fp8": fp8, "peer": peer}
+        unused |= {"causal": causal and model, "backend twice": len(backends) > 1}
+        if given := [f"--{name}" for name, value in unused.items() if value]:
+            raise ValueError(f"{given[0]} doesn't go with a model or degrees. Leave it out.")
+        shapes = shapes or (["flux-1024"] if on_gpu else ["tiny" if model else _ON_CPU])
+        settings = causal, quantize, layers, backends[0], dtype.value, rounds
+        points = [
+            Point._make([shape, model, *degrees, *settings])
+            for shape in shapes
+            for degrees in degrees_to_measure(ring or [], ulysses or [])
+        ]
+        for point in points:
+            check_point(point)
+        peer_names, measured = {"diffusers"}, _measure_points(console, points)
+    else:
+        workloads = {
+            name: workload._replace(**{flag: given for flag, given in flags.items() if given})
+            for shape in shapes or (PRESETS if on_gpu else [_ON_CPU])
+            for name, workload in parse(shape).items()
+        }
+        for name, workload in workloads.items():
+            if workload.graph and not on_gpu:
+                raise ValueError(
+                    f"{name} runs in a CUDA graph, which needs a GPU. Give another shape."
+                )
+        peers = _chosen_peers(installed_peers(device), peer)
+        peer_names = {each.name for each in peers}
+        setting = device, getattr(torch, dtype.value), rounds
+        measured = _measure_kernels(console, workloads, backends, peers, *setting)
+
     console.print(", ".join(f"{name} {value}" for name, value in report.items()))
-    report["workloads"] = []
+    report["workloads"] = list(measured)
+    if json_file and not console.quiet:
+        json_file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
+    if chart and not console.quiet:
+        draw_chart(report, chart, peer_names)
+
+
+def _measure_points(console: Console, points: list[Point]) -> Iterator[dict[str, Any]]:
+    for point in points:
+        if measured := measure_point(point):
+            _show(console, measured["name"], measured["results"], _SCALING_COLUMNS)
+            yield measured
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _measure_kernels(
+    console: Console,
+    workloads: dict[str, Workload],
+    backends: list[str],
+    peers: list[Contestant],
+    device: torch.device,
+    dtype: torch.dtype,
+    rounds: int,
+) -> Iterator[dict[str, Any]]:
     # A backward runs on the stream of its forward, and the default stream can't be captured.
-    stream = torch.cuda.Stream() if on_gpu else None
+    stream = torch.cuda.Stream() if device.type == "cuda" else None
     for name, workload in workloads.items():
         with torch.cuda.stream(stream):
-            tensors = workload.tensors(device, getattr(torch, dtype.value))
+            tensors = workload.tensors(device, dtype)
             entered = [each for backend in backends for each in _ours(backend, workload, tensors)]
             entered += peers
-            if fp8 or quantize:
-                entered += [in_fp8(peer, exact=fp8) for peer in peers if "FA3" in peer.name]
-            results = measure(workload, tensors, entered, rounds)
-        _show(console, f"{name}: {workload}" if name in PRESETS else str(workload), results)
-        rows = [dataclasses.asdict(result) for result in results]
-        report["workloads"].append({"name": name, **workload._asdict(), "results": rows})
-    if json_file:
-        json_file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
+            if workload.fp8 or workload.quantize:
+                entered += [in_fp8(x, exact=workload.fp8) for x in peers if "FA3" in x.name]
+            rows = list(map(dataclasses.asdict, measure(workload, tensors, entered, rounds)))
+        _show(console, f"{name}: {workload}" if name in PRESETS else str(workload), rows, _COLUMNS)
+        yield {"name": name, **workload._asdict(), "results": rows}
 
 
 def _chosen_peers(installed: list[Contestant], names: list[str] | None) -> list[Contestant]:
@@ -125,16 +194,17 @@ def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list
     return ours
 
 
-def _show(console: Console, title: str, results: list[Result]) -> None:
-    table = Table("", title=title, title_justify="left", box=None)
-    for heading, _ in _COLUMNS.values():
+def _show(
+    console: Console, title: str, rows: list[dict[str, Any]], columns: dict[str, tuple[str, str]]
+) -> None:
+    table = Table("", box=None)
+    for heading, _ in columns.values():
         table.add_column(heading, justify="right")
-    for result in results:
-        values = [(getattr(result, field), form) for field, (_, form) in _COLUMNS.items()]
-        if not result.skipped:
-            table.add_row(result.name, *("-" if x is None else format(x, f) for x, f in values))
-    console.print()
-    console.print(table)
-    for result in results:
-        if result.skipped:
-            console.print(f" {result.name} skipped: {result.skipped}")
+    for row in rows:
+        values = [(row.get(field), form) for field, (_, form) in columns.items()]
+        if not row.get("skipped"):
+            table.add_row(row["name"], *("-" if x is None else format(x, f) for x, f in values))
+    console.print(f"\n{title}", table, sep="\n")
+    for row in rows:
+        if row.get("skipped"):
+            console.print(f" {row['name']} skipped: {row['skipped']}")

@@ -30,6 +30,10 @@ def generate(
     quantize: Annotated[
         bool, Option("--quantize", help="Approximate 8-bit attention and transfer, where faster.")
     ] = False,
+    compile: Annotated[
+        bool | None,
+        Option(help="Compile, and replay steps. Default: on a GPU, for video or from 200 steps."),
+    ] = None,
     steps: Annotated[int | None, Option(min=1, help="Default: the model's own.")] = None,
     height: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
     width: Annotated[int | None, Option(min=1, help="In pixels.")] = None,
@@ -65,6 +69,7 @@ def generate(
         ulysses,
         backend,
         quantize,
+        compile,
         steps,
         height,
         width,

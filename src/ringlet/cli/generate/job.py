@@ -10,6 +10,7 @@ class Job(NamedTuple):
     ulysses: int
     backend: str
     quantize: bool
+    compile: bool | None
     steps: int | None
     height: int | None
     width: int | None

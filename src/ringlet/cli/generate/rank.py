@@ -10,13 +10,15 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from ... import ContextParallelConfig, enable_parallelism, explain, set_attention_backend
+from ... import ContextParallelConfig, compile, enable_parallelism, explain, set_attention_backend
 from ...diffusers.models import denoisers
 from ...shapes.model import ShapesPipeline
 from ..devices import join_ranks, take_device
 from .job import Job
 from .saving import output_for, save
 from .verify import Verification
+
+_STEPS_THAT_REPAY = 200  # Compiling FLUX takes about as long as it saves in so many.
 
 
 def run(job: Job) -> None:
@@ -32,6 +34,9 @@ def run(job: Job) -> None:
     if parallel:
         enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
     set_attention_backend(pipeline, job.backend, quantize=job.quantize)
+    is_long = device.type == "cuda" and (is_video or (job.steps or 0) >= _STEPS_THAT_REPAY)
+    if compiled := is_long if job.compile is None else job.compile:
+        compile(pipeline)
     pipeline.set_progress_bar_config(disable=not leads)
     verification = Verification(models, job.quantize) if job.verify and leads else None
 
@@ -47,7 +52,7 @@ def run(job: Job) -> None:
     save(result, output, job.fps)
     print(
         f"Saved {output}: backend {_backend_used(models[0], job.backend)}"
-        f"{' with --quantize' * job.quantize}, "
+        f"{' with --quantize' * job.quantize}{', compiled' * compiled}, "
         f"ring {job.ring} x Ulysses {job.ulysses}, {seconds:.2f} s on {device.type}",
         flush=True,
     )

@@ -1,5 +1,6 @@
 """`--verify`: the same work on one device, with diffusers' own attention."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ... import disable_parallelism
+from ...compiling import uncompile_model
 from ...difference import compare, tolerance_of
 
 
@@ -17,26 +19,22 @@ class Verification:
     def __init__(self, models: list[Any], quantized: bool = False) -> None:
         self._allowed = max(tolerance_of(model, quantized) for model in models)
         self._steps: dict[Any, list[Any]] = {model: [] for model in models}  # first and latest
-        self._input: Any = None
-        self._hooks = []
-        for model in models:
-            self._hooks += [
-                model.register_forward_pre_hook(self._note_input, with_kwargs=True, prepend=True),
-                model.register_forward_hook(self._note_output),
-            ]
+        self._calls = {model: model._compiled_call_impl for model in models}
+        for model in models:  # A hook would keep the step out of its CUDA graph.
+            model._compiled_call_impl = functools.partial(self._note_step, model)
 
-    def _note_input(self, model: Any, args: Any, kwargs: Any) -> None:
-        self._input = _copy((args, kwargs))
-
-    def _note_output(self, model: Any, args: Any, output: Any) -> None:
-        self._steps[model] = [*self._steps[model][:1], (*self._input, _copy(output))]
+    def _note_step(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = _copy((args, kwargs))
+        output = (self._calls[model] or model._call_impl)(*args, **kwargs)
+        self._steps[model] = [*self._steps[model][:1], (*given, _copy(output))]
+        return output
 
     @torch.no_grad()
     def finish(self, result: Tensor, draw: Callable[[], Tensor]) -> None:
-        for hook in self._hooks:
-            hook.remove()
         outputs, expected = [], []
         for model, steps in self._steps.items():
+            model._compiled_call_impl = self._calls[model]
+            uncompile_model(model)
             disable_parallelism(model)
             model.reset_attention_backend()
             outputs += [output for _, _, output in steps]

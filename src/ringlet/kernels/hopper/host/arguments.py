@@ -26,6 +26,11 @@ def multiprocessors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def usable_multiprocessors(device: int, call: Call) -> int:
+    total = multiprocessors(device)
+    return max(total - call.spare_multiprocessors, total // 2)  # A slice of a GPU has few.
+
+
 def width_for(*head_sizes: int) -> int:
     """The columns of a tile. TMA fills those beyond the head size with zeros."""
     return next(width for width in (64, 128, 256) if width >= max(head_sizes))

@@ -66,6 +66,7 @@ class _Backward:
     ) -> None:
         self.dout, self.q, self.k, self.v, self.out, self.call = dout, q, k, v, out, call
         self.device, self.width = q.get_device(), arguments.width_for(q.shape[3], v.shape[3])
+        self.multiprocessors = arguments.usable_multiprocessors(self.device, call)
         self.dtype = torch.float32 if call.partial else q.dtype
         self.statistics = lse, torch.empty_like(lse)
         self.counts = q.new_empty(4, dtype=torch.int32)  # one for each launch's queue
@@ -103,7 +104,7 @@ class _Backward:
         if group > 1 and not self.call.deterministic:
             sizes = sizes_of(self.q.shape, self.k.shape, self.call, by_keys=True)
             tiles = batch * kv_heads * arguments.tiles_in_head(sizes, variant)
-            span = _span(sizes, variant, tiles, arguments.multiprocessors(self.device))
+            span = _span(sizes, variant, tiles, self.multiprocessors)
         parts = group // span
         dtype = self.dtype if parts == 1 else torch.float32
         gradients = [
@@ -139,7 +140,7 @@ class _Backward:
             [self.k, self.v, self.q, self.dout] if by_keys else [self.q, self.dout, self.k, self.v]
         )
         kernel = binaries.backward(self.device, self.q.dtype, gradients[0].dtype, variant)
-        starter(kernel, self.device, min(tiles, arguments.multiprocessors(self.device)))(
+        starter(kernel, self.device, min(tiles, self.multiprocessors))(
             *map(descriptor, pairs),
             self.statistics,
             tuple(map(result, gradients, factors)),

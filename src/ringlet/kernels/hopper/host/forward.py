@@ -116,7 +116,8 @@ def _prepare(
     variant = Variant(width, *tiling_for(width, sizes, bool(options), dtype.itemsize == 1), **flags)
     tiles = batch * heads * arguments.tiles_in_head(sizes, variant)
     reach = min(sizes.columns, sizes.hi - sizes.lo + ROWS.value * variant.groups)
-    steps, multiprocessors = -(-reach // variant.columns), arguments.multiprocessors(device)
+    steps = -(-reach // variant.columns)
+    multiprocessors = arguments.usable_multiprocessors(device, call)
     may_cut = not call.deterministic  # The cuts depend on the head count, which Ulysses changes.
     splits = splits_for(tiles, steps, multiprocessors) if may_cut and not variant.merges_out else 1
     if splits == 1 and not (is_banded(sizes) or options):

@@ -1,0 +1,126 @@
+"""Denoisers at full size with random weights, and one step of each for every contestant."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffusers
+import torch
+from torch import Tensor
+
+from ... import ContextParallelConfig, compile, enable_parallelism, set_attention_backend
+
+Step = Callable[[], Tensor]
+
+
+def _flux_input(side: int, text: int, config: Any) -> dict[str, Tensor]:
+    ids = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
+    return {
+        "hidden_states": torch.randn(1, side**2, config.in_channels),
+        "encoder_hidden_states": torch.randn(1, text, config.joint_attention_dim),
+        "pooled_projections": torch.randn(1, config.pooled_projection_dim),
+        "timestep": torch.tensor([0.5]),
+        "guidance": torch.tensor([3.5]),
+        "img_ids": ids,
+        "txt_ids": torch.zeros(text, 3),
+    }
+
+
+def _wan_input(config: Any) -> dict[str, Tensor]:
+    return {
+        "hidden_states": torch.randn(1, config.in_channels, 21, 60, 104),  # 81 frames of 480p
+        "encoder_hidden_states": torch.randn(1, 512, config.text_dim),
+        "timestep": torch.tensor([500.0]),
+    }
+
+
+class Model(NamedTuple):
+    kind: str
+    config: dict[str, Any]
+    input_for: Callable[[Any], dict[str, Tensor]]
+
+
+_FLUX = "FluxTransformer2DModel"
+_DEV = {"guidance_embeds": True, "num_layers": 19, "num_single_layers": 38}
+_TINY = {
+    "num_layers": 1,
+    "num_single_layers": 1,
+    "num_attention_heads": 8,
+    "attention_head_dim": 16,
+}
+_WAN = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+MODELS = {
+    "flux-1024": Model(_FLUX, _DEV, functools.partial(_flux_input, 64, 512)),
+    "flux-2048": Model(_FLUX, _DEV, functools.partial(_flux_input, 128, 512)),
+    "wan-480p": Model("WanTransformer3DModel", _WAN, _wan_input),
+    "tiny": Model(
+        _FLUX, _DEV | _TINY | {"axes_dims_rope": (4, 6, 6)}, functools.partial(_flux_input, 8, 8)
+    ),
+}
+
+
+class Steps:
+    """Each contestant gets a model of its own, and all of those share one set of weights."""
+
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype, layers: int | None
+    ) -> None:
+        kind, config, input_for = MODELS[name]
+        if layers:
+            config = config | {key: layers for key in config if key.endswith("_layers")}
+        self._build = functools.partial(getattr(diffusers, kind), **config)
+        torch.manual_seed(0)
+        torch.set_default_dtype(dtype)
+        try:
+            with device:
+                self._first = self._build().requires_grad_(False).eval()
+        finally:
+            torch.set_default_dtype(torch.float32)
+        self._input = {k: x.to(device, dtype) for k, x in input_for(self._first.config).items()}
+
+    def _twin(self) -> Any:
+        with torch.device("meta"):
+            model = self._build().eval()
+        for own, first in zip(model.modules(), self._first.modules(), strict=True):
+            for name, x in (
+                *first.named_parameters(recurse=False),
+                *first.named_buffers(recurse=False),
+            ):
+                setattr(own, name, x)
+        return model
+
+    def _step_of(self, model: Any) -> Step:
+        return lambda: model(**self._input, return_dict=False)[0]
+
+    def ours(self, config: ContextParallelConfig, backend: str, quantize: bool = False) -> Step:
+        model = self._twin()
+        if config != ContextParallelConfig():
+            enable_parallelism(model, config)
+        set_attention_backend(model, backend, quantize=quantize)
+        compile(model)
+        return self._step_of(model)
+
+    def stock(self, config: ContextParallelConfig, compiled: bool = False) -> Step:
+        model = self._twin()
+        if config != ContextParallelConfig():
+            if config.ring_degree > 1:  # Its default backend returns no LSE.
+                for layer in model.modules():
+                    if hasattr(layer, "processor"):
+                        layer.set_attention_backend("_native_cudnn")
+            degrees = config.ring_degree, config.ulysses_degree
+            model.enable_parallelism(config=diffusers.ContextParallelConfig(*degrees))
+        if compiled:
+            model.compile_repeated_blocks(dynamic=False)
+        return self._step_of(model)
+
+    def stock_captured(self, config: ContextParallelConfig) -> Step:
+        step, graph = self.stock(config, compiled=True), torch.cuda.CUDAGraph()
+        step()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            out = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay

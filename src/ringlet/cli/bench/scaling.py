@@ -1,0 +1,209 @@
+"""A model's step, or attention alone, shared among ranks."""
+
+import contextlib
+import functools
+import itertools
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import ContextParallelConfig, Sharding, attention
+from ...parallel.team import team_for
+from ..devices import accelerators, join_ranks, take_device
+from ..failure import one_line
+from .wireless import one_rank_of
+from .workloads import Workload, parse
+
+Step = Callable[[], Tensor]
+OURS, ALONE = "Ringlet", "Ringlet on one device"
+_SECONDS_IN_A_ROUND = 0.25
+
+
+class Point(NamedTuple):
+    """One measurement: what runs, and on which ranks."""
+
+    shape: str
+    is_model: bool
+    ring: int
+    ulysses: int
+    causal: bool
+    quantize: bool
+    layers: int | None
+    backend: str
+    dtype: str
+    rounds: int
+
+    @property
+    def ranks(self) -> int:
+        return self.ring * self.ulysses
+
+
+def degrees_to_measure(rings: list[int], ulysses: list[int]) -> list[tuple[int, int]]:
+    """Each degree on its own. Under torchrun, one of each makes the whole world."""
+    if not dist.is_torchelastic_launched():
+        return [(1, n) for n in ulysses or ([] if rings else [1, 4, 8])] + [(n, 1) for n in rings]
+    world = int(os.environ["WORLD_SIZE"])
+    pairs = list(itertools.product(rings or [1], ulysses or [1 if rings else world]))
+    if any(math.prod(pair) != world for pair in pairs):
+        raise ValueError(
+            f"--ring is {rings} and --ulysses is {ulysses}, but torchrun started {world} ranks. "
+            f"Choose degrees whose product is {world}."
+        )
+    return pairs
+
+
+def check_point(point: Point) -> None:
+    if not point.is_model:
+        _workload(point)
+        return
+    from ...diffusers import internals  # noqa: F401  It says what to install.
+    from .models import MODELS
+
+    if point.shape not in MODELS:
+        raise ValueError(f"With --model, SHAPE is {point.shape!r}. Choose from {list(MODELS)}.")
+
+
+def _workload(point: Point) -> Workload:
+    workload, *others = parse(point.shape).values()
+    plain = Workload(workload.shape, workload.kv_heads, None, workload.causal, workload.window)
+    if others or workload != plain:
+        raise ValueError(f"SHAPE is {point.shape!r}. Among ranks, give one plain forward's shape.")
+    return workload._replace(causal=workload.causal or point.causal)
+
+
+def measure_point(point: Point) -> dict[str, Any] | None:
+    """Its title and results. Under torchrun, None on all ranks but the first."""
+    launched = dist.is_torchelastic_launched()
+    if not launched and 1 < point.ranks <= accelerators():
+        return _launch(point)
+    config, device = ContextParallelConfig(point.ring, point.ulysses), take_device()
+    wireless = point.ranks > 1 and not launched
+    if launched and not dist.is_initialized():
+        join_ranks(device)
+    with one_rank_of(config) if wireless else contextlib.nullcontext(), torch.no_grad():
+        entrants = (_steps if point.is_model else _attentions)(point, config, device)
+        results = _race(entrants, config, device, point.rounds, compares=not wireless)
+        del entrants
+    if launched and dist.get_rank():
+        return None
+    degrees = {"ring": point.ring, "Ulysses": point.ulysses}
+    place = " x ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one device"
+    parts = [point.shape, "one step" if point.is_model else "attention"]
+    parts += ["causal"] * point.causal + [f"{point.layers} layers"] * bool(point.layers)
+    parts.append(f"one rank of {place}, wire time excluded" if wireless else place)
+    return {"name": ", ".join(parts), **point._asdict(), "wireless": wireless, "results": results}
+
+
+def _launch(point: Point) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "results.json")
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        torchrun += [f"--nproc-per-node={point.ranks}", "-m", __name__]
+        if subprocess.run([sys.executable, *torchrun, json.dumps(point), file]).returncode:
+            raise RuntimeError(f"The {point.ranks} ranks failed. Their errors are above.")
+        return json.loads(file.read_text("utf-8"))
+
+
+def _steps(point: Point, config: ContextParallelConfig, device: torch.device) -> dict[str, Any]:
+    import diffusers
+
+    from .models import Steps
+
+    diffusers.utils.logging.set_verbosity_error()
+    steps = Steps(point.shape, device, getattr(torch, point.dtype), point.layers)
+    entrants = {
+        "diffusers": functools.partial(steps.stock, config),
+        "diffusers, compiled": functools.partial(steps.stock, config, compiled=True),
+    }
+    if device.type == "cuda":
+        entrants["diffusers, compiled and captured"] = functools.partial(
+            steps.stock_captured, config
+        )
+    entrants[OURS] = functools.partial(steps.ours, config, point.backend)
+    if point.quantize:
+        entrants[f"{OURS}, quantize=True"] = functools.partial(entrants[OURS], quantize=True)
+    if point.ranks > 1:
+        entrants[ALONE] = functools.partial(steps.ours, ContextParallelConfig(), point.backend)
+    return entrants
+
+
+def _attentions(point: Point, config: ContextParallelConfig, device: torch.device) -> Any:
+    workload = _workload(point)
+    whole = workload.tensors(device, getattr(torch, point.dtype))[:3]
+    options: dict[str, Any] = {"backend": point.backend, "quantize": point.quantize}
+    options |= workload.options(device)
+    order = "zigzag" if workload.causal and point.ring > 1 and not workload.window else "contiguous"
+    sharding = Sharding(config, workload.shape[2], order)
+    shards = [sharding.split(x, 1) for x in whole]
+    return {
+        ALONE: lambda: lambda: attention(*whole, **options),
+        OURS: lambda: lambda: attention(*shards, sharding=sharding, **options),
+    }
+
+
+def _race(
+    entrants: dict[str, Callable[[], Step]],
+    config: ContextParallelConfig,
+    device: torch.device,
+    rounds: int,
+    compares: bool,
+) -> list[dict[str, Any]]:
+    """Wall time, host included, in shuffled rounds. Among real ranks, that of the slowest."""
+    team, wait = team_for(config), torch.get_device_module(device).synchronize
+
+    def seconds_for(step: Step, calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        wait()
+        own = torch.tensor([(time.perf_counter() - start) / calls], device=device)
+        return team.gather_all(own).max().item()
+
+    results: dict[str, dict[str, Any]] = {name: {"name": name, "ms": None} for name in entrants}
+    ready, expected = {}, None
+    with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=64):
+        warnings.simplefilter("ignore")
+        for name, prepare in entrants.items():
+            try:
+                step = prepare()
+                step()
+                out = step().double()
+            except Exception as error:  # diffusers has many ways to refuse.
+                if name.startswith(OURS):
+                    raise
+                results[name]["skipped"] = one_line(error)[:120]
+                continue
+            expected = out if expected is None else expected
+            if compares and out.shape == expected.shape:
+                results[name]["difference"] = ((out - expected).norm() / expected.norm()).item()
+            ready[name] = step, math.ceil(_SECONDS_IN_A_ROUND / seconds_for(step, 1))
+        times: dict[str, list[float]] = {name: [] for name in ready}
+        order = random.Random(0)
+        for _ in range(rounds):
+            for name in order.sample(list(ready), len(ready)):
+                times[name].append(seconds_for(*ready[name]))
+    for name, seconds in times.items():
+        results[name]["ms"] = 1e3 * statistics.median(seconds)
+        results[name]["over_ringlet"] = statistics.median(seconds) / statistics.median(times[OURS])
+    return list(results.values())
+
+
+if __name__ == "__main__":  # one of the ranks that `_launch` starts
+    if measured := measure_point(Point(*json.loads(sys.argv[1]))):
+        Path(sys.argv[2]).write_text(json.dumps(measured), "utf-8")
+    dist.destroy_process_group()

@@ -1,0 +1,57 @@
+"""One rank without its peers, on torch's fake process group: all its work, and no wire time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...parallel.config import ContextParallelConfig
+from ...parallel.link import Link, Transfers
+from ...parallel.team import team_for
+
+
+@contextlib.contextmanager
+def one_rank_of(config: ContextParallelConfig) -> Iterator[None]:
+    """The last rank, which has the most tokens and heads if they don't divide."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    ranks = config.ring_degree * config.ulysses_degree
+    dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
+    try:
+        team = team_for(config)
+        team.ring, team.ulysses = _Wireless(team.ring.group), _Wireless(team.ulysses.group)
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+class _Wireless(Link):
+    """What arrives is noise. On zeros the GPU would draw less power, and so run faster."""
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        self._noise = functools.cache(_noise)
+
+    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        if flat.element_size() == 1:  # Codes carry their scales, which noise would spoil.
+            return flat.repeat(-(-sum(received) // len(flat)))[: sum(received)]
+        return self._noise(sum(received), flat.dtype, flat.device)
+
+    def start_all_to_all(
+        self, flat: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        return self.all_to_all(flat, sent, received).clone
+
+    def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        for x, _ in receives:
+            like = sends[0][0] if sends else x
+            x.view(-1).copy_(self.all_to_all(like.flatten(), [], [x.numel()]))
+        return lambda: None
+
+
+def _noise(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(size, dtype=dtype, device=device)

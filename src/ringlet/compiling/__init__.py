@@ -1,0 +1,43 @@
+"""`ringlet.compile`: compiled blocks, and the whole step replayed from a CUDA graph."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .replay import Replayer, has_own_forward
+
+
+def compile_model(model: Any, any_length: bool) -> None:
+    """Kernels for any length are slower, but a decoder meets a new length with each token."""
+    if isinstance(model._compiled_call_impl, Replayer):
+        return
+    for block in _blocks(model):
+        if has_own_forward(block):  # Offloading replaces it, and can't be traced.
+            # Bound as a method, it follows a copy of the block. Hooks stay outside.
+            block.forward = types.MethodType(_compiled(type(block).forward, any_length), block)
+    model._compiled_call_impl = Replayer(model)  # Where `nn.Module.compile` puts its own.
+
+
+def uncompile_model(model: Any) -> None:
+    if isinstance(model._compiled_call_impl, Replayer):
+        model._compiled_call_impl = None
+        for block in _blocks(model):
+            if "forward" in vars(block) and has_own_forward(block):
+                del block.forward
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and next(child.children(), None):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+@functools.cache
+def _compiled(forward: Callable[..., Any], any_length: bool) -> Callable[..., Any]:
+    return torch.compile(forward, dynamic=None if any_length else False)
