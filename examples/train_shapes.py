@@ -22,7 +22,7 @@ parser.add_argument("output", type=Path, help="a folder for the model and its lo
 parser.add_argument("--ulysses", type=int, default=1, help="ranks that share each picture")
 parser.add_argument("--backend", default="auto", help="or 'torch', to train without Ringlet")
 parser.add_argument("--steps", type=int, default=3000)
-parser.add_argument("--batch", type=int, default=48, help="of each data-parallel group")
+parser.add_argument("--batch", type=int, default=16, help="of each data-parallel group")
 parser.add_argument("--size", type=int, default=256)
 args = parser.parse_args()
 
@@ -40,23 +40,46 @@ model = untrained_transformer().to(device)
 if args.backend != "torch":
     ringlet.enable_parallelism(model, ringlet.ContextParallelConfig(1, args.ulysses, mesh=mesh))
     ringlet.set_attention_backend(model, args.backend)
+else:  # With torch 2.11, cuDNN's attention ends this run with an illegal memory access.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 if ranks > 1:  # Over all ranks: the average of all their gradients is that of the whole batch.
     fully_shard(model, mesh=init_device_mesh(device, (ranks,)))
+
+
+class Denoiser(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+
+    def forward(self, noisy, level, prompts):
+        with torch.autocast(device, torch.bfloat16, device == "cuda", cache_enabled=False):
+            return denoise(self.model, noisy, level, prompts)
+
+
+def examples(shrink):
+    """Pictures, and what the model is given: them with noise, its level, and their prompts."""
+    pictures, prompts = random_pictures(args.batch * shrink**2, args.size // shrink, generator)
+    level = torch.rand(len(pictures), device=device, generator=generator)
+    noise = torch.randn(pictures.shape, device=device, generator=generator)
+    return pictures, (torch.lerp(pictures, noise, noise_share(level)), level, prompts)
+
+
+# The ranks that share a picture must draw the same one.
+generator = torch.Generator(device).manual_seed(mesh.get_local_rank("data"))
+denoisers = {shrink: Denoiser() for shrink in (1, 2)}
+if device == "cuda" and ranks == 1:  # Python would set the pace of so small a model.
+    for shrink, denoiser in denoisers.items():
+        torch.cuda.make_graphed_callables(denoiser, examples(shrink)[1], allow_unused_input=True)
 
 optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
 schedule = torch.optim.lr_scheduler.OneCycleLR(
     optimizer, 2e-3, args.steps, pct_start=0.05, anneal_strategy="linear", cycle_momentum=False
 )
-# The ranks that share a picture must draw the same one.
-generator = torch.Generator(device).manual_seed(mesh.get_local_rank("data"))
 losses = torch.zeros(args.steps, device=device)
 for step in range(args.steps):
     shrink = 2 if step % 4 == 3 else 1  # The length may change from step to step.
-    pictures, prompts = random_pictures(args.batch * shrink**2, args.size // shrink, generator)
-    level = torch.rand(len(pictures), device=device, generator=generator)
-    noise = torch.randn(pictures.shape, device=device, generator=generator)
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-        clean = denoise(model, torch.lerp(pictures, noise, noise_share(level)), level, prompts)
+    pictures, given = examples(shrink)
+    clean = denoisers[shrink](*given)
     # The root of each picture's error, or else the noisiest would outweigh those that fix edges.
     loss = (clean - pictures).square().mean((1, 2, 3)).sqrt().mean()
     loss.backward()

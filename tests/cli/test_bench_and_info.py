@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -96,3 +97,41 @@ def test_bench_refuses_a_malformed_shape():
 def test_only_visible_pairs_are_counted():
     assert Workload((1, 1, 4, 8), causal=True, window=1).operations == 4 * 7 * 8
     assert PRESETS["full-backward"].operations == 2.5 * PRESETS["full"].operations
+
+
+def test_plan_prints_every_choice_and_its_assumptions():
+    printed = ringlet("plan", "1x24x4608x128", "--gpus", "8", "--between-nodes", "10")
+    assert "300 GB/s inside its node (assumed) and 10 GB/s to another (given)" in printed
+    rows = [line.split() for line in printed.splitlines()[-7:]]
+    assert rows[0][:5] == ["*", "8", "1", "8", "-"]
+    assert rows[0][6] == f"{4 * 4608 // 8 * 21 * 128 * 2:,}"  # 21 heads' q, k, v and output
+    with pytest.raises(ValueError, match="SHAPE is 'flux'"):
+        ringlet("plan", "flux")
+
+
+def test_bench_times_one_rank_and_draws_a_chart(tmp_path):
+    files = ["--json", str(tmp_path / "a.json"), "--chart", str(tmp_path / "a.svg")]
+    printed = ringlet(
+        "bench", "1x2x64x16", "--ring", "2", "--ulysses", "2", "--rounds", "1", *files
+    )
+    assert printed.count("wire time excluded") == 2
+    for workload in json.loads((tmp_path / "a.json").read_text())["workloads"]:
+        alone, rank = workload["results"]
+        assert alone["over_ringlet"] == pytest.approx(alone["ms"] / rank["ms"])
+    assert "Ringlet on one" in (tmp_path / "a.svg").read_text()
+
+
+def test_bench_times_a_model_beside_diffusers(tmp_path):
+    file = tmp_path / "a.json"
+    with torch.compiler.set_stance("force_eager"):
+        ringlet("bench", "tiny", "--model", "--ulysses", "1", "--rounds", "1", "--json", str(file))
+    results = json.loads(file.read_text())["workloads"][0]["results"]
+    assert (results[0]["name"], results[-1]["name"]) == ("diffusers", "Ringlet")
+    assert results[-1]["difference"] < (0.04 if torch.cuda.is_available() else 1e-5)
+
+
+def test_bench_starts_real_ranks_where_there_are_devices_for_them(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(sys.modules["ringlet.cli.bench.scaling"], "accelerators", lambda: 2)
+    printed = ringlet("bench", "1x2x64x16", "--ring", "2", "--rounds", "1", "--dtype", "float32")
+    assert "attention, ring 2\n" in printed and "excluded" not in printed

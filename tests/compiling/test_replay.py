@@ -154,7 +154,7 @@ def test_a_decoders_cache_is_not_shared_between_calls(traced_only, caplog):
     outputs = [model(ids, use_cache=cache) for cache in (True, False) for _ in range(3)]
     assert outputs[1].past_key_values is not outputs[2].past_key_values
     assert all(output.logits.equal(expected) for output in outputs)
-    assert caplog.text.count("without a CUDA graph") == 1
+    assert caplog.text.count("it returns a DynamicCache") == 1
 
 
 def two_hundred_steps(config):

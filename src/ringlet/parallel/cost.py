@@ -111,19 +111,21 @@ def _cost(
 
     operations = [4 * work.batch * heads[place] * work.head_size * n for n in pairs]
     computing = [n / speeds.ATTENTION_FLOPS for n in operations]
-    passing = [n and n / links.between_nodes + speeds.TRANSFER_SECONDS for n in rotated]
     if method == "allgather":
-        compute = computing[0] + passing[0]
+        compute = computing[0] + rotated[0] / links.between_nodes + speeds.TRANSFER_SECONDS
     else:
-        steps = zip(computing, passing, strict=True)
-        compute = sum(max(x * speeds.SLOWDOWN_BESIDE_TRANSFER, y) if y else x for x, y in steps)
-        compute += (ring - 1) * speeds.KERNEL_SECONDS
+        compute = (ring - 1) * speeds.KERNEL_SECONDS
+        for step, size in zip(computing, rotated, strict=True):
+            step, passing = (
+                speeds.beside_transfer(step, size, links.between_nodes) if size else (step, 0)
+            )
+            compute += max(step, passing and passing + speeds.TRANSFER_SECONDS)
     seconds = compute + speeds.KERNEL_SECONDS
     if ulysses > 1:
-        transfer, groups = exchanged / links.among(ulysses), 1
+        demand, groups = (compute, exchanged, links.among(ulysses)), 1
         if ring == 1 and work.kv_heads % ulysses == 0:
-            groups = speeds.best_groups(compute, transfer, kv_heads[place])
-        seconds = speeds.ulysses_seconds(compute, transfer, groups)
+            groups = speeds.best_groups(*demand, kv_heads[place])
+        seconds = speeds.ulysses_seconds(*demand, groups)
     seconds += speeds.LAYER_SECONDS if work.parameters else 0
     dense = 2 * work.parameters * work.batch * own / speeds.DENSE_FLOPS
     return Cost(sum(operations), exchanged + sum(rotated), memory, work.layers * seconds + dense)

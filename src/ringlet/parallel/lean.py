@@ -28,11 +28,18 @@ def head_groups(
         return 0
     if team.ring.size > 1:  # NCCL can deadlock if two groups' transfers run at once.
         return 1
-    tokens, heads, kv_heads = sum(options.query_lengths), q[2] // ranks, k[2] // ranks
-    row = (heads + kv_heads) * (q[3] + v[3]) * dtype.itemsize
-    transfer = q[0] * tokens * row * (ranks - 1) / ranks / team.ulysses_speed
-    pairs = q[0] * tokens * tokens / (2 if options.causal else 1)
-    return best_groups(2 * pairs * heads * (q[3] + v[3]) / ATTENTION_FLOPS, transfer, kv_heads)
+    return best_groups(*demand(ranks, shapes, dtype, options), team.ulysses_speed, k[2] // ranks)
+
+
+def demand(
+    ranks: int, shapes: Sequence[Sequence[int]], dtype: torch.dtype, options: Options
+) -> tuple[float, float]:
+    """About how many seconds a rank computes, and how many bytes it sends."""
+    (batch, _, heads, head_size), (_, _, kv_heads, value_size) = shapes[0], shapes[2]
+    tokens, width = sum(options.query_lengths), batch * (head_size + value_size) / ranks
+    operations = tokens * tokens * heads * width * (1 if options.causal else 2)
+    size = tokens * (heads + kv_heads) * width * dtype.itemsize * (ranks - 1) / ranks
+    return operations / ATTENTION_FLOPS, size
 
 
 def pack(tensors: Sequence[Tensor], ranks: int, groups: int) -> list[Tensor]:
@@ -41,7 +48,11 @@ def pack(tensors: Sequence[Tensor], ranks: int, groups: int) -> list[Tensor]:
         x.unflatten(2, (ranks, groups, x.shape[2] // ranks // groups)).flatten(4).transpose(0, 2)
         for x in tensors
     ]
-    return [torch.cat([x[:, :, :, g] for x in by_group], 3).contiguous() for g in range(groups)]
+    return [_side_by_side([x[:, :, :, group] for x in by_group]) for group in range(groups)]
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, 3).contiguous()
 
 
 def unpack(received: Sequence[Tensor], value_size: int, memory_order: str) -> Tensor:

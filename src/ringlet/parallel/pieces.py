@@ -15,7 +15,6 @@ from ..problem import Inputs
 from .partials import Merge, Sum
 from .plan import Step
 from .setup import Setup, band_of
-from .speeds import SPARE_MULTIPROCESSORS
 
 
 class Pieces:
@@ -122,7 +121,7 @@ class Pieces:
             queries, keys, *_ = block.moved(query_shift, key_shift)
             fields = band_of(block)
             if beside_transfer:
-                fields["spare_multiprocessors"] = SPARE_MULTIPROCESSORS
+                fields["spare_multiprocessors"] = self._setup.spare_in_ring
             if is_table:
                 packing, own = self._call.packing or self._one_sequence, self._setup.plan.query_pool
                 fields["packing"] = replace(packing, query_runs=own.runs, key_runs=step.keys)

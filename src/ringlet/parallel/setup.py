@@ -13,11 +13,11 @@ from ..kernels.call import Call
 from ..kernels.eight_bit import KEY_RUN
 from ..masks import Block
 from ..problem import Inputs, Options, Problem, Specs, describe
-from .lean import head_groups
+from .lean import demand, head_groups
 from .placement import Runs, count, runs_by_rank, split_heads
-from .plan import Plan, make_plan
+from .plan import Piece, Plan, make_plan
 from .precision import narrow_dtype
-from .speeds import SPARE_MULTIPROCESSORS
+from .speeds import ATTENTION_FLOPS, spare_for
 from .team import TEAMS, Team
 
 _log = logging.getLogger("ringlet")
@@ -39,6 +39,7 @@ class Setup:
     backend_reads_narrow: bool
     call: Call  # what all pieces have in common
     only_call: Call | None  # set if the whole thing is one kernel call on q, k and v alone
+    spare_in_ring: int = 0  # the multiprocessors to leave to a block on its way
     groups: list["Setup"] = field(default_factory=list)  # of heads, for the lean exchange
     has_run: bool = field(default=False, init=False)
 
@@ -107,19 +108,33 @@ def prepare(specs: Specs, options: Options) -> Setup:
     setup = Setup(
         problem, options, backend, team, plan, heads, kv_heads, *eight_bits, call, only_call
     )
-    groups = head_groups(team, [spec[0] for spec in specs[:3]], specs[0][1], options)
-    setup.groups = [_for_group(setup, group, groups) for group in range(groups)]
+    setup.spare_in_ring = _spare_in_ring(setup, pieces)
+    shapes, dtype = [spec[0] for spec in specs[:3]], specs[0][1]
+    groups, spare = head_groups(team, shapes, dtype, options), 0
+    if groups > 1:
+        seconds, size = demand(team.ulysses.size, shapes, dtype, options)
+        spare = spare_for(size, seconds)
+    setup.groups = [_for_group(setup, group, groups, spare) for group in range(groups)]
     return setup
 
 
-def _for_group(setup: Setup, group: int, groups: int) -> Setup:
+def _spare_in_ring(setup: Setup, pieces: list[Piece]) -> int:
+    problem, plan, place = setup.problem, setup.plan, setup.team.ulysses.rank
+    if len(plan.steps) == 1:
+        return 0
+    width = problem.batch * (problem.head_size + problem.value_size)
+    operations = 2 * sum(x.block.area for x in pieces) * len(setup.heads[place]) * width
+    size = problem.keys * len(setup.kv_heads[place]) * width * problem.dtype.itemsize
+    return spare_for(size, operations / ATTENTION_FLOPS)
+
+
+def _for_group(setup: Setup, group: int, groups: int, spare: int) -> Setup:
     heads, kv_heads = (
         [own[group * len(own) // groups : (group + 1) * len(own) // groups] for own in side]
         for side in (setup.heads, setup.kv_heads)
     )
-    call = replace(setup.call, first_head=heads[setup.team.ulysses.rank].start)
-    if groups > 1:
-        call = replace(call, spare_multiprocessors=SPARE_MULTIPROCESSORS)
+    first_head = heads[setup.team.ulysses.rank].start
+    call = replace(setup.call, first_head=first_head, spare_multiprocessors=spare)
     return replace(setup, heads=heads, kv_heads=kv_heads, call=call)
 
 

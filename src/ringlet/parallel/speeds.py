@@ -9,11 +9,10 @@ LAYER_SECONDS = 130e-6  # what a layer costs however few its tokens, such as rea
 KERNEL_SECONDS = 10e-6  # starting and draining one attention kernel
 
 MULTIPROCESSORS = 132
-# NCCL runs on multiprocessors, and a persistent kernel would hold them all until it ended.
-SPARE_MULTIPROCESSORS = 8
-SLOWDOWN_BESIDE_TRANSFER = MULTIPROCESSORS / (MULTIPROCESSORS - SPARE_MULTIPROCESSORS)
 
-TRANSFER_SECONDS = 15e-6  # Assumed: the latency of one collective.
+# Assumed.
+TRANSFER_SECONDS = 15e-6  # the latency of one collective
+_BYTES_BY_MULTIPROCESSOR = 20e9  # what NCCL moves in a second with each one that it gets
 
 
 class Links(NamedTuple):
@@ -28,21 +27,41 @@ class Links(NamedTuple):
         return self.inside_node if self.node_size % neighbours == 0 else self.between_nodes
 
 
-def ulysses_seconds(compute: float, transfer: float, groups: int) -> float:
+def spare_for(size: float, seconds: float) -> int:
+    """The multiprocessors that NCCL needs to move so many bytes while a kernel runs so long.
+
+    A persistent kernel would otherwise hold them all, and the transfer would wait for its end.
+    """
+    spare = 2
+    while spare < 16 and spare * _BYTES_BY_MULTIPROCESSOR * seconds < size:
+        spare += 2
+    return spare
+
+
+def beside_transfer(compute: float, size: float, speed: float) -> tuple[float, float]:
+    """The seconds of a kernel and of a transfer, when they run side by side."""
+    spare = spare_for(size, compute)
+    speed = min(speed, spare * _BYTES_BY_MULTIPROCESSOR)
+    return compute * MULTIPROCESSORS / (MULTIPROCESSORS - spare), size / speed
+
+
+def ulysses_seconds(compute: float, size: float, speed: float, groups: int) -> float:
     """With several groups of heads, only one group's share of the shorter activity isn't hidden."""
-    if groups > 1:
-        compute *= SLOWDOWN_BESIDE_TRANSFER
+    compute, transfer = (
+        beside_transfer(compute, size, speed) if groups > 1 else (compute, size / speed)
+    )
     compute += groups * KERNEL_SECONDS
     transfer += 2 * groups * TRANSFER_SECONDS
     return max(compute, transfer) + min(compute, transfer) / groups
 
 
-def best_groups(compute: float, transfer: float, kv_heads: int) -> int:
+def best_groups(compute: float, size: float, speed: float, kv_heads: int) -> int:
     """Into how many groups to divide a rank's heads."""
-    best = 1
+    best, least = 1, ulysses_seconds(compute, size, speed, 1)
     for groups in (2, 3, 4):
         if kv_heads % groups == 0:
             # A gain on paper has to be clear, since the figures behind it are rough.
-            seconds = 1.03 * ulysses_seconds(compute, transfer, groups)
-            best = groups if seconds < ulysses_seconds(compute, transfer, best) else best
+            seconds = ulysses_seconds(compute, size, speed, groups)
+            if 1.03 * seconds < least:
+                best, least = groups, seconds
     return best

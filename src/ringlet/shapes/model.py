@@ -36,6 +36,8 @@ def noise_share(level: Tensor) -> Tensor:
 def denoise(transformer: Any, noisy: Tensor, level: Tensor, prompts: Tensor) -> Tensor:
     patches = F.pixel_unshuffle(noisy, PATCH)
     axes = [(torch.arange(n, device=noisy.device) + 0.5) * _GRID / n for n in patches.shape[2:]]
+    # Rotations tell only distances, so the two words mark a corner and the centre.
+    landmarks = torch.arange(2, device=noisy.device)[:, None] * _GRID / 2
     words = F.one_hot(prompts, len(WORDS)).to(transformer.dtype)
     [clean] = transformer(
         hidden_states=patches.flatten(2).transpose(1, 2).to(transformer.dtype),
@@ -43,7 +45,7 @@ def denoise(transformer: Any, noisy: Tensor, level: Tensor, prompts: Tensor) -> 
         pooled_projections=words.sum(1),
         timestep=level / 50,  # FLUX's embedding of it would otherwise vary too fast to learn.
         img_ids=F.pad(torch.cartesian_prod(*axes), (1, 0)),
-        txt_ids=noisy.new_tensor([[0, 0, 0], [0, _GRID / 2, _GRID / 2]]),  # to place the picture by
+        txt_ids=F.pad(landmarks.expand(2, 2), (1, 0)),
         return_dict=False,
     )
     return F.pixel_shuffle(clean.transpose(1, 2).reshape(patches.shape).float(), PATCH)

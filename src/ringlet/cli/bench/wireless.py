@@ -47,10 +47,23 @@ class _Wireless(Link):
         return self.all_to_all(flat, sent, received).clone
 
     def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
-        for x, _ in receives:
-            like = sends[0][0] if sends else x
-            x.view(-1).copy_(self.all_to_all(like.flatten(), [], [x.numel()]))
-        return lambda: None
+        """A block is written beside the kernel, as NCCL would write it."""
+        if not receives:
+            return lambda: None
+        like = (sends or receives)[0][0].flatten()
+        blocks = [self.all_to_all(like, [], [x.numel()]) for x, _ in receives]
+        device = torch.get_device_module(like.device)
+        beside = device.Stream()
+        beside.wait_stream(device.current_stream())
+        with device.stream(beside):
+            for (x, _), block in zip(receives, blocks, strict=True):
+                x.view(-1).copy_(block)
+
+        def finish() -> None:
+            device.current_stream().wait_stream(beside)
+            blocks.clear()
+
+        return finish
 
 
 def _noise(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
