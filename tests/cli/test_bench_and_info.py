@@ -3,10 +3,15 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from typer.testing import CliRunner
 
+from ringlet import ContextParallelConfig as Config
 from ringlet.cli import app
+from ringlet.cli.bench.wireless import one_rank_of
 from ringlet.cli.bench.workloads import PRESETS, Workload, parse
+from ringlet.parallel.team import team_for
 from tests.support.cases import noise
 
 
@@ -119,6 +124,16 @@ def test_bench_times_one_rank_and_draws_a_chart(tmp_path):
         alone, rank = workload["results"]
         assert alone["over_ringlet"] == pytest.approx(alone["ms"] / rank["ms"])
     assert "Ringlet on one" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_rank_without_peers_receives_noise_whoever_asks():
+    zeros = torch.zeros(4, 500)
+    with one_rank_of(Config(1, 2)):
+        ours = team_for(Config(1, 2)).ulysses.all_to_all(zeros.flatten(), [1000] * 2, [1000] * 2)
+        exchanged = funcol.all_to_all_single(zeros, None, None, dist.group.WORLD) + 0
+        gathered = torch.ops._c10d_functional.all_gather_into_tensor(zeros, 2, "0")
+    assert (exchanged.shape, gathered.shape) == ((4, 500), (8, 500))
+    assert all(0.9 < x.std() < 1.1 for x in (ours, exchanged, gathered))
 
 
 def test_bench_times_a_model_beside_diffusers(tmp_path):

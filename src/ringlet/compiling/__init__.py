@@ -1,5 +1,6 @@
 """`ringlet.compile`: compiled blocks, and the whole step replayed from a CUDA graph."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -8,18 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from .replay import Replayer, has_own_forward
+from .replay import Around, Replayer, has_own_forward
 
 
-def compile_model(model: Any, any_length: bool) -> None:
-    """Kernels for any length are slower, but a decoder meets a new length with each token."""
+def compile_model(model: Any, any_length: bool, around: Around = contextlib.nullcontext) -> None:
+    """Kernels for any length are slower, but a decoder meets a new length with each token.
+
+    Each forward that isn't a replay runs inside `around(model)`.
+    """
     if isinstance(model._compiled_call_impl, Replayer):
         return
     for block in _blocks(model):
         if has_own_forward(block):  # Offloading replaces it, and can't be traced.
             # Bound as a method, it follows a copy of the block. Hooks stay outside.
             block.forward = types.MethodType(_compiled(type(block).forward, any_length), block)
-    model._compiled_call_impl = Replayer(model)  # Where `nn.Module.compile` puts its own.
+    model._compiled_call_impl = Replayer(model, around)  # Where `nn.Module.compile` puts its own.
 
 
 def uncompile_model(model: Any) -> None:
@@ -40,4 +44,11 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 @functools.cache
 def _compiled(forward: Callable[..., Any], any_length: bool) -> Callable[..., Any]:
-    return torch.compile(forward, dynamic=None if any_length else False)
+    from .abreast import GroupProducts  # It imports the compiler, which takes seconds.
+
+    options: dict[str, Any] = {
+        "post_grad_custom_pre_pass": GroupProducts(),
+        # An order that follows sizes could give ranks different orders of collectives.
+        "reorder_for_peak_memory": False,
+    }
+    return torch.compile(forward, dynamic=None if any_length else False, options=options)

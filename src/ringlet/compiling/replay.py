@@ -5,6 +5,8 @@ import functools
 import logging
 import warnings
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from ..arguments import default_backend
 from .snapshot import Snapshot
 
+Around = Callable[[nn.Module], AbstractContextManager[Any]]
 _log = logging.getLogger("ringlet")
 _MOST_SIGNATURES = 8
 _MOST_COMPILATIONS = 64  # of one class of block: each signature takes two or three
@@ -25,8 +28,8 @@ _replayers: "weakref.WeakSet[Replayer]" = weakref.WeakSet()
 class Replayer:
     """A signature's first call runs, its second is captured, and later ones are replayed."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, around: Around) -> None:
+        self._model, self._around = model, around
         self._said: set[str] = set()
         self.forget()
         _replayers.add(self)
@@ -64,7 +67,8 @@ class Replayer:
         return self._run(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
+        limit = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS)
+        with limit, self._around(self._model):
             return self._model._call_impl(*args, **kwargs)
 
     def _capture(self, leaves: list[Any], structure: Any) -> "_Graph | str":

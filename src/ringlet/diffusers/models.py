@@ -13,6 +13,7 @@ from . import internals
 from .cp_plan import from_cp_plan, own_cp_plan
 from .dispatch import QUANTIZED, member_for
 from .harness import Harness, harness_of
+from .modulation import shared_modulation
 from .plans import built_in_plan, plan_for
 from .plans.model_plan import ModelPlan
 
@@ -65,7 +66,7 @@ def set_attention_backend(target: Any, name: str, quantize: bool | str = False) 
 
 def compile(target: Any) -> None:
     for model in denoisers(target):
-        compile_model(model, any_length=False)
+        compile_model(model, any_length=False, around=shared_modulation)
 
 
 def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:

@@ -48,11 +48,7 @@ def pack(tensors: Sequence[Tensor], ranks: int, groups: int) -> list[Tensor]:
         x.unflatten(2, (ranks, groups, x.shape[2] // ranks // groups)).flatten(4).transpose(0, 2)
         for x in tensors
     ]
-    return [_side_by_side([x[:, :, :, group] for x in by_group]) for group in range(groups)]
-
-
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, 3).contiguous()
+    return [torch.cat([x[:, :, :, n] for x in by_group], 3).contiguous() for n in range(groups)]
 
 
 def unpack(received: Sequence[Tensor], value_size: int, memory_order: str) -> Tensor:

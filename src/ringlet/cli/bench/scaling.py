@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import json
 import math
@@ -94,10 +95,20 @@ def measure_point(point: Point) -> dict[str, Any] | None:
     wireless = point.ranks > 1 and not launched
     if launched and not dist.is_initialized():
         join_ranks(device)
-    with one_rank_of(config) if wireless else contextlib.nullcontext(), torch.no_grad():
+    with (
+        one_rank_of(config) if wireless else contextlib.nullcontext(),
+        torch.no_grad(),
+        torch._dynamo.config.patch(recompile_limit=64),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
         entrants = (_steps if point.is_model else _attentions)(point, config, device)
-        results = _race(entrants, config, device, point.rounds, compares=not wireless)
-        del entrants
+        steps, results = _warm_up(entrants, compares=not wireless)
+        seconds = _race(steps, config, device, point.rounds)
+        del entrants, steps
+        gc.collect()  # A model and its hooks refer to each other, and the next needs the memory.
+    for name, own in seconds.items():
+        results[name] |= {"ms": 1e3 * own, "over_ringlet": own / seconds[OURS]}
     if launched and dist.get_rank():
         return None
     degrees = {"ring": point.ring, "Ulysses": point.ulysses}
@@ -105,7 +116,8 @@ def measure_point(point: Point) -> dict[str, Any] | None:
     parts = [point.shape, "one step" if point.is_model else "attention"]
     parts += ["causal"] * point.causal + [f"{point.layers} layers"] * bool(point.layers)
     parts.append(f"one rank of {place}, wire time excluded" if wireless else place)
-    return {"name": ", ".join(parts), **point._asdict(), "wireless": wireless, "results": results}
+    title = {"name": ", ".join(parts), **point._asdict(), "wireless": wireless}
+    return title | {"results": list(results.values())}
 
 
 def _launch(point: Point) -> dict[str, Any]:
@@ -155,14 +167,33 @@ def _attentions(point: Point, config: ContextParallelConfig, device: torch.devic
     }
 
 
+def _warm_up(
+    entrants: dict[str, Callable[[], Step]], compares: bool
+) -> tuple[dict[str, Step], dict[str, dict[str, Any]]]:
+    """The steps of those that can run, and the start of everyone's result."""
+    results: dict[str, dict[str, Any]] = {name: {"name": name, "ms": None} for name in entrants}
+    ready, expected = {}, None
+    for name, prepare in entrants.items():
+        try:
+            step = prepare()
+            step()
+            out = step().double()
+        except Exception as error:  # diffusers has many ways to refuse.
+            if name.startswith(OURS):
+                raise
+            results[name]["skipped"] = one_line(error)[:120]
+            continue
+        expected = out if expected is None else expected
+        if compares and out.shape == expected.shape:
+            results[name]["difference"] = ((out - expected).norm() / expected.norm()).item()
+        ready[name] = step
+    return ready, results
+
+
 def _race(
-    entrants: dict[str, Callable[[], Step]],
-    config: ContextParallelConfig,
-    device: torch.device,
-    rounds: int,
-    compares: bool,
-) -> list[dict[str, Any]]:
-    """Wall time, host included, in shuffled rounds. Among real ranks, that of the slowest."""
+    steps: dict[str, Step], config: ContextParallelConfig, device: torch.device, rounds: int
+) -> dict[str, float]:
+    """Median wall time, host included, in shuffled rounds. Among real ranks, the slowest's."""
     team, wait = team_for(config), torch.get_device_module(device).synchronize
 
     def seconds_for(step: Step, calls: int) -> float:
@@ -174,33 +205,13 @@ def _race(
         own = torch.tensor([(time.perf_counter() - start) / calls], device=device)
         return team.gather_all(own).max().item()
 
-    results: dict[str, dict[str, Any]] = {name: {"name": name, "ms": None} for name in entrants}
-    ready, expected = {}, None
-    with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=64):
-        warnings.simplefilter("ignore")
-        for name, prepare in entrants.items():
-            try:
-                step = prepare()
-                step()
-                out = step().double()
-            except Exception as error:  # diffusers has many ways to refuse.
-                if name.startswith(OURS):
-                    raise
-                results[name]["skipped"] = one_line(error)[:120]
-                continue
-            expected = out if expected is None else expected
-            if compares and out.shape == expected.shape:
-                results[name]["difference"] = ((out - expected).norm() / expected.norm()).item()
-            ready[name] = step, math.ceil(_SECONDS_IN_A_ROUND / seconds_for(step, 1))
-        times: dict[str, list[float]] = {name: [] for name in ready}
-        order = random.Random(0)
-        for _ in range(rounds):
-            for name in order.sample(list(ready), len(ready)):
-                times[name].append(seconds_for(*ready[name]))
-    for name, seconds in times.items():
-        results[name]["ms"] = 1e3 * statistics.median(seconds)
-        results[name]["over_ringlet"] = statistics.median(seconds) / statistics.median(times[OURS])
-    return list(results.values())
+    calls = {name: math.ceil(_SECONDS_IN_A_ROUND / seconds_for(steps[name], 1)) for name in steps}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(steps), len(steps)):
+            times[name].append(seconds_for(steps[name], calls[name]))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 if __name__ == "__main__":  # one of the ranks that `_launch` starts

@@ -1,7 +1,11 @@
-"""One rank without its peers, on torch's fake process group: all its work, and no wire time."""
+"""One rank without its peers, on torch's fake process group: all its work, and no wire time.
+
+What arrives is noise. On zeros or NaN the GPU would draw less power, and so run faster.
+"""
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,14 +28,26 @@ def one_rank_of(config: ContextParallelConfig) -> Iterator[None]:
     try:
         team = team_for(config)
         team.ring, team.ulysses = _Wireless(team.ring.group), _Wireless(team.ulysses.group)
-        yield
+        with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+            _give_noise_to_diffusers(library)
+            yield
     finally:
         dist.destroy_process_group()
 
 
-class _Wireless(Link):
-    """What arrives is noise. On zeros the GPU would draw less power, and so run faster."""
+def _give_noise_to_diffusers(library: torch.library.Library) -> None:
+    """Its collectives are these two. Compiled code writes over results, so they take turns."""
+    noise, turns = functools.cache(lambda _, *like: _noise(*like)), itertools.cycle(range(8))
 
+    def arriving(x: Tensor, rows: int) -> Tensor:
+        return noise(next(turns), rows * x[0].numel(), x.dtype, x.device).view(rows, *x.shape[1:])
+
+    for device in ("CPU", "CUDA"):
+        library.impl("all_to_all_single", lambda x, rows, *_: arriving(x, sum(rows)), device)
+        library.impl("all_gather_into_tensor", lambda x, n, _: arriving(x, n * len(x)), device)
+
+
+class _Wireless(Link):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         self._noise = functools.cache(_noise)
@@ -45,6 +61,9 @@ class _Wireless(Link):
         self, flat: Tensor, sent: list[int], received: list[int]
     ) -> Callable[[], Tensor]:
         return self.all_to_all(flat, sent, received).clone
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.expand(self.size, *x.shape).contiguous()
 
     def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         """A block is written beside the kernel, as NCCL would write it."""
