@@ -1,3 +1,4 @@
+import math
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ from PIL import Image
 
 from ringlet.cli.generate.saving import output_for, save
 from ringlet.cli.generate.verify import Verification
+from ringlet.shapes.model import ShapesPipeline
+from ringlet.shapes.pictures import COLOURS
 from tests.support.cases import GPU
 from tests.support.flux import draw, tiny_pipeline
 from tests.support.wan import tiny_wan
@@ -27,13 +30,30 @@ def python(folder, *arguments, env=ON_CPU):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
+def shape_in(picture):
+    """Its colour and its shape, told by how it fills the box around it."""
+    pixels = torch.as_tensor(picture).float()
+    covered = (pixels - pixels[0, 0]).norm(dim=2) > 60
+    mean = pixels[covered].mean(0)
+    colour = min(COLOURS, key=lambda name: mean.dist(torch.tensor(COLOURS[name]).float()))
+    box = covered[covered.sum(1) > 2][:, covered.sum(0) > 2].float()
+    upper, lower = (half.mean() for half in box.chunk(2))
+    if not box[len(box) // 2, box.shape[1] // 2]:
+        return f"{colour} ring"
+    if lower > 2 * upper:
+        return f"{colour} triangle"
+    shares = {"square": 1, "circle": math.pi / 4, "cross": 0.53}
+    return f"{colour} {min(shares, key=lambda name: abs(shares[name] - box.mean()))}"
+
+
 def test_the_first_run(tmp_path):
     done = python(tmp_path, *GENERATE, "--verify")
     assert done.returncode == 0, done.stderr
     assert re.match(r"Saved ringlet.png: backend cpu, ring 1 x Ulysses 2, [\d.]+ s", done.stdout)
     assert done.stdout.endswith("Verified.\n")
     assert done.stderr.count(" 0/12") == 1
-    assert Image.open(tmp_path / "ringlet.png").size == (256, 256)
+    picture = imageio.imread(tmp_path / "ringlet.png")
+    assert picture.shape == (256, 256, 3) and shape_in(picture) == "red circle"
 
 
 def test_a_saved_model_under_torchrun(tmp_path):
@@ -55,6 +75,21 @@ def test_on_hopper_over_nccl(tmp_path):
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert "backend hopper, ring 2 x Ulysses 2" in done.stdout and "Verified." in done.stdout
+
+
+@GPU
+def test_compiled_over_nccl(tmp_path):
+    done = python(tmp_path, *GENERATE, "--ulysses", 2, "--compile", "--verify", env=os.environ)
+    assert done.returncode == 0, done.stderr
+    assert "backend hopper, compiled" in done.stdout and "Verified." in done.stdout
+    assert "without a CUDA graph" not in done.stderr
+    assert shape_in(imageio.imread(tmp_path / "ringlet.png")) == "red circle"
+
+
+@pytest.mark.parametrize("prompt", ["blue square", "green triangle", "yellow ring", "purple cross"])
+def test_the_built_in_model_draws_its_prompt(prompt):
+    [picture] = ShapesPipeline.trained()(f"A {prompt}.", torch.Generator().manual_seed(0)).images
+    assert shape_in(picture * 255) == prompt
 
 
 @pytest.mark.parametrize(

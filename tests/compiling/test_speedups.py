@@ -5,34 +5,40 @@ from unittest import mock
 import peft
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
+import torch.nn.functional as F
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
 from ringlet.compiling import _compiled
-from ringlet.compiling.abreast import GroupProducts
-from tests.support.cases import GPU, noise
+from ringlet.compiling.rewrites import Rewrites
+from tests.support.cases import noise
 from tests.support.flux import step_input, transformer
 
 
-def branches(x, text, w, bias):
-    q = torch.addmm(bias, x, w[0]).sin()
-    k, v, early = (x * 2) @ w[1].T, x @ w[2], torch.addmm(bias, text, w[3])
-    out = (q * k + v) @ w[4]
-    return out @ w[5], early.cos() @ w[6], text @ w[7]
+@torch.no_grad()
+def rewritten_layer():
+    sharding, targets = ringlet.Sharding(Config(1, 2), 9), []
+    x, weights, biases = noise(2, 9, 16), noise(4, 16, 16, seed=1) / 4, noise(4, 16, seed=2)
+
+    def layer(x, sharding):
+        q, k, v = (F.linear(x, weights[n], biases[n]).unflatten(2, (2, 8)) for n in range(3))
+        out = ringlet.attention(q.sin(), k.cos(), v, sharding=sharding)
+        return F.linear(out.flatten(2), weights[3], biases[3])
+
+    def noting(graph):
+        Rewrites()(graph)
+        targets.extend(str(node.target) for node in graph.nodes)
+
+    compiled = torch.compile(layer, options={"post_grad_custom_post_pass": noting}, dynamic=False)
+    out = sharding.gather(compiled(sharding.split(x, 1), sharding), 1)
+    torch.testing.assert_close(out, layer(x, None))
+    return [
+        targets.count(f"{x}.default") for x in ("aten.mm", "aten.addmm", "ringlet.cat_in_parts")
+    ]
 
 
-@pytest.mark.parametrize("text", [0, 3])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-def test_only_independent_products_are_grouped(device, text):
-    shapes = (5, 8), (text, 8), (8, 8, 8), (8,)
-    given = [noise(*shape, seed=n).to(device) for n, shape in enumerate(shapes)]
-    traced = make_fx(branches)(*given)
-    GroupProducts()(traced.graph)
-    traced.graph.lint(), traced.recompile()
-    groups = traced.graph.find_nodes(op="call_function", target=torch.ops.ringlet.products.default)
-    assert [len(node.args[0]) for node in groups] == [5, 2]
-    torch.testing.assert_close(traced(*given), branches(*given), rtol=0, atol=0)
+def test_a_bias_moves_only_into_a_kernel_that_runs_anyway(ranks):
+    assert ranks(2).run(rewritten_layer) == [[3, 1, 1]] * 2
 
 
 def double_temb(block, args, kwargs):

@@ -44,10 +44,10 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 @functools.cache
 def _compiled(forward: Callable[..., Any], any_length: bool) -> Callable[..., Any]:
-    from .abreast import GroupProducts  # It imports the compiler, which takes seconds.
+    from .rewrites import Rewrites  # It imports the compiler, which takes seconds.
 
     options: dict[str, Any] = {
-        "post_grad_custom_pre_pass": GroupProducts(),
+        "post_grad_custom_post_pass": Rewrites(),
         # An order that follows sizes could give ranks different orders of collectives.
         "reorder_for_peak_memory": False,
     }

@@ -79,12 +79,13 @@ class _Modulation:
     def _compute(self, temb: Tensor) -> dict[nn.Module, Tensor]:
         team, norms = self._team, list(self._linears)
         shares = [norms[rank :: team.size] for rank in range(team.size)]
-        widths = [[norm.linear.out_features for norm in share] for share in shares]
+        sizes = [[len(temb) * norm.linear.out_features for norm in share] for share in shares]
         activated = F.silu(temb)
-        own = torch.cat([temb[:, :0], *(norm.linear(activated) for norm in shares[team.rank])], 1)
-        rows = team.gather_all(F.pad(own, (0, max(map(sum, widths)) - own.shape[1])))
+        own = [norm.linear(activated).flatten() for norm in shares[team.rank]]
+        filler = temb.new_zeros(max(map(sum, sizes)) - sum(sizes[team.rank]))
+        rows = team.gather_all(torch.cat([*own, filler]))
         return {
-            norm: result
-            for share, sizes, row in zip(shares, widths, rows, strict=True)
-            for norm, result in zip(share, row[:, : sum(sizes)].split(sizes, 1), strict=True)
+            norm: result.view(len(temb), -1)
+            for share, of_share, row in zip(shares, sizes, rows, strict=True)
+            for norm, result in zip(share, row[: sum(of_share)].split(of_share), strict=True)
         }

@@ -6,6 +6,7 @@ What arrives is noise. On zeros or NaN the GPU would draw less power, and so run
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,73 +18,69 @@ from ...parallel.config import ContextParallelConfig
 from ...parallel.link import Link, Transfers
 from ...parallel.team import team_for
 
+_BUFFERS = 8  # of each size: more than a block has on their way at once
+
+
+class _Noise:
+    """Buffers that are filled in advance, and then handed out in turn."""
+
+    def __init__(self) -> None:
+        self._turns: dict[Any, Iterator[Tensor]] = {}
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def like(self, x: Tensor, *shape: int) -> Tensor:
+        size = math.prod(shape)
+        if x.element_size() == 1:  # Codes carry their scales, which noise would spoil.
+            return x.flatten().repeat(-(-size // x.numel()))[:size].view(shape)
+        if (key := (size, x.dtype, x.device)) not in self._turns:
+            self._turns[key] = itertools.cycle(
+                [x.new_empty(size).normal_() for _ in range(_BUFFERS)]
+            )
+        return next(self._turns[key]).view(shape)
+
+
+class _Wireless(Link):
+    def __init__(self, group: Any, noise: _Noise) -> None:
+        super().__init__(group)
+        self._noise = noise
+
+    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return self._noise.like(flat, sum(received))
+
+    def start_all_to_all(
+        self, flat: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        return functools.partial(self.all_to_all, flat, sent, received)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.expand(self.size, *x.shape).contiguous()
+
+    def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        for x, _ in receives:
+            x.data = self._noise.like((sends or receives)[0][0], *x.shape)
+        return lambda: None
+
 
 @contextlib.contextmanager
 def one_rank_of(config: ContextParallelConfig) -> Iterator[None]:
     """The last rank, which has the most tokens and heads if they don't divide."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    ranks = config.ring_degree * config.ulysses_degree
+    ranks, noise = config.ring_degree * config.ulysses_degree, _Noise()
+    collectives_of_diffusers = {
+        "all_to_all_single": lambda x, rows, *_: noise.like(x, sum(rows), *x.shape[1:]),
+        "all_gather_into_tensor": lambda x, n, _: noise.like(x, n * len(x), *x.shape[1:]),
+    }
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     try:
         team = team_for(config)
-        team.ring, team.ulysses = _Wireless(team.ring.group), _Wireless(team.ulysses.group)
+        team.ring, team.ulysses = (_Wireless(x.group, noise) for x in (team.ring, team.ulysses))
         with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
-            _give_noise_to_diffusers(library)
+            for name, device in itertools.product(collectives_of_diffusers, ("CPU", "CUDA")):
+                library.impl(name, collectives_of_diffusers[name], device)
             yield
     finally:
         dist.destroy_process_group()
-
-
-def _give_noise_to_diffusers(library: torch.library.Library) -> None:
-    """Its collectives are these two. Compiled code writes over results, so they take turns."""
-    noise, turns = functools.cache(lambda _, *like: _noise(*like)), itertools.cycle(range(8))
-
-    def arriving(x: Tensor, rows: int) -> Tensor:
-        return noise(next(turns), rows * x[0].numel(), x.dtype, x.device).view(rows, *x.shape[1:])
-
-    for device in ("CPU", "CUDA"):
-        library.impl("all_to_all_single", lambda x, rows, *_: arriving(x, sum(rows)), device)
-        library.impl("all_gather_into_tensor", lambda x, n, _: arriving(x, n * len(x)), device)
-
-
-class _Wireless(Link):
-    def __init__(self, group: Any) -> None:
-        super().__init__(group)
-        self._noise = functools.cache(_noise)
-
-    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        if flat.element_size() == 1:  # Codes carry their scales, which noise would spoil.
-            return flat.repeat(-(-sum(received) // len(flat)))[: sum(received)]
-        return self._noise(sum(received), flat.dtype, flat.device)
-
-    def start_all_to_all(
-        self, flat: Tensor, sent: list[int], received: list[int]
-    ) -> Callable[[], Tensor]:
-        return self.all_to_all(flat, sent, received).clone
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return x.expand(self.size, *x.shape).contiguous()
-
-    def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
-        """A block is written beside the kernel, as NCCL would write it."""
-        if not receives:
-            return lambda: None
-        like = (sends or receives)[0][0].flatten()
-        blocks = [self.all_to_all(like, [], [x.numel()]) for x, _ in receives]
-        device = torch.get_device_module(like.device)
-        beside = device.Stream()
-        beside.wait_stream(device.current_stream())
-        with device.stream(beside):
-            for (x, _), block in zip(receives, blocks, strict=True):
-                x.view(-1).copy_(block)
-
-        def finish() -> None:
-            device.current_stream().wait_stream(beside)
-            blocks.clear()
-
-        return finish
-
-
-def _noise(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(size, dtype=dtype, device=device)
+        noise.clear()
