@@ -29,7 +29,8 @@ def pack(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     first = tensors[0]
     if len(tensors) == 1:
         return memory.conform(first, "sbhd", dtype).transpose(0, 1).flatten(2)
-    if all(x.dtype == dtype and x.stride(2) == x.shape[3] for x in tensors):  # It is faster.
+    if dtype.itemsize > 1 and all(x.dtype == dtype and x.stride(2) == x.shape[3] for x in tensors):
+        # One vectorised kernel, where strided copies would take one each.
         return torch.cat([x.transpose(0, 1).flatten(2) for x in tensors], 2).contiguous()
     shapes = [x.shape[2:] for x in tensors]
     features = sum(map(math.prod, shapes))

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-# Measured on one H100, in bf16.
+# Fitted to `ringlet bench flux-1024 --model` on one H100, in bf16.
 ATTENTION_FLOPS = 750e12
-DENSE_FLOPS = 600e12  # matrix products, with the compiled elementwise work between them
-LAYER_SECONDS = 130e-6  # what a layer costs however few its tokens, such as reading its weights
+DENSE_FLOPS = 575e12  # matrix products, with the compiled elementwise work between them
+LAYER_SECONDS = 100e-6  # what a layer costs however few its tokens, such as reading its weights
 KERNEL_SECONDS = 10e-6  # starting and draining one attention kernel
 
 MULTIPROCESSORS = 132
