@@ -73,12 +73,10 @@ class ShapesPipeline(diffusers.DiffusionPipeline):
         output_type: str = "np",
     ) -> Any:
         prompts = read_prompt(prompt).to(self.device)
-        noise = torch.randn(1, 3, height, width, generator=generator).to(self.device)
-        clean = torch.zeros_like(noise)
+        clean = torch.zeros(1, 3, height, width, device=self.device)
         levels = torch.linspace(1, 0, num_inference_steps, device=self.device)[:, None]
-        for level in self.progress_bar(levels):
-            share = noise_share(level)
-            noisy = torch.lerp(clean, noise, share)
+        for level in self.progress_bar(levels):  # New noise in each step gives rounder circles.
+            noise = torch.randn(clean.shape, generator=generator).to(self.device)
+            noisy = torch.lerp(clean, noise, noise_share(level))
             clean = denoise(self.transformer, noisy, level, prompts).clamp(-1, 1)
-            noise = clean + (noisy - clean) / share
         return diffusers.ImagePipelineOutput((clean / 2 + 0.5).permute(0, 2, 3, 1).cpu().numpy())
