@@ -1,5 +1,6 @@
-"""The manual's Python examples run."""
+"""The manual's Python examples run, and it keeps up with the code."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+import ringlet
 from tests.backends.table import table
+from tests.support.flux import tiny_pipeline
 
 ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLES = {
     f"{page.stem}-{number}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
@@ -20,8 +24,13 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # It takes minutes, and has its own tests.
+    monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
+    for model in re.findall(r'from_pretrained\("(.*?)"', EXAMPLES[name]):
+        tiny_pipeline(heads=1).save_pretrained(tmp_path / model)  # A folder goes before the Hub.
     launcher = []
     if "torchrun" in EXAMPLES[name]:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -32,3 +41,18 @@ def test_example(name, tmp_path, monkeypatch):
 
 def test_the_table_of_backends_is_up_to_date():
     assert table() in (ROOT / "docs/backends.md").read_text()
+
+
+def test_the_interface_page_has_every_public_name_and_option():
+    words = set(re.findall(r"\w+", (ROOT / "docs/interface.md").read_text()))
+    assert {*ringlet.__all__, *inspect.signature(ringlet.attention).parameters} <= words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

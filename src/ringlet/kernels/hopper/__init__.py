@@ -1,1 +1,1 @@
-"""Attention for Hopper GPUs, in Gluon. docs/kernels.md explains the design."""
+"""Attention for Hopper GPUs, in Gluon. docs/architecture.md explains the design."""

@@ -1,1 +1,1 @@
-"""Attention in plain Triton, for any GPU that Triton serves. docs/kernels.md explains it."""
+"""Attention in plain Triton, for any GPU that Triton serves. docs/architecture.md explains it."""
