@@ -23,6 +23,7 @@ from tests.support.wan import tiny_wan
 GENERATE = ["-m", "ringlet", "generate"]
 SMALL = ["--height", "40", "--width", "24", "--steps", "2"]
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+ON_CPU["PYTHONWARNINGS"] = "ignore:CUDA is not available"  # from importing diffusers 0.36
 
 
 def python(folder, *arguments, env=ON_CPU):

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -53,16 +54,17 @@ CHANGES = {
     "hook": lambda model: model.single_transformer_blocks[0].register_forward_pre_hook(
         double_temb, with_kwargs=True
     ),
-    "offload": lambda model: model.enable_group_offload(model.device, num_blocks_per_group=1),
+    "offload": lambda model: accelerate.cpu_offload(model, model.device),
 }
 
 
 @torch.no_grad()
 def count_modulations(config, change):
     model, calls = transformer(), []
+    given = step_input(model)
     torch.manual_seed(1)
     CHANGES[change](model)
-    expected = model(**step_input(model)).sample
+    expected = model(**given).sample
     ringlet.enable_parallelism(model, config)
     modules = list(model.modules())
     for name, module in model.named_modules():
@@ -72,7 +74,7 @@ def count_modulations(config, change):
     with mock.patch("torch.compile", lambda forward, **_: forward):
         ringlet.compile(model)
     _compiled.cache_clear()
-    torch.testing.assert_close(model(**step_input(model)).sample, expected)
+    torch.testing.assert_close(model(**given).sample, expected)
     assert list(model.modules()) == modules
     return len(calls)
 
