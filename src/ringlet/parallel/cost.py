@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..masks import band
 from . import speeds
-from .placement import count, runs_by_rank, split_heads
+from .placement import balanced_order, count, runs_by_rank, split_heads
 from .plan import Plan, make_plan
 from .speeds import Links
 
@@ -71,7 +71,7 @@ def cost_of(work: Work, choice: Choice, links: Links) -> Cost:
 
 def costs_by_rank(work: Work, choice: Choice, links: Links) -> list[Cost]:
     ranks = choice.ring * choice.ulysses
-    order = "zigzag" if work.causal and choice.ring > 1 and work.window is None else "contiguous"
+    order = balanced_order(choice.ring, work.causal, work.window)
     runs = runs_by_rank((work.tokens,), order, ranks)
     visible = band(work.tokens, work.tokens, 0, work.window, 0 if work.causal else None)
     gathers = choice.rotate_method == "allgather"

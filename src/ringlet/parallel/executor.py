@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..memory import conform, is_capturing, take, wide
 from ..packing import check_offsets
-from ..problem import Inputs, Options, specs_of
+from ..problem import Inputs, Options, output_dtype, specs_of
 from . import lean, rotation
 from .exchange import gather_heads, pack, scatter_heads, unpack
 from .narrow import Reader, narrowed
@@ -27,7 +27,7 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     """This rank's output, and its LSE if that is returned or needed for backward."""
     setup = prepare(specs_of(inputs), options)
     q, k, v = inputs[:3]
-    dtype = setup.output_dtype
+    dtype = output_dtype(q)
     lse: Any
     needs_lse = options.return_lse or options.requires_grad
     if setup.only_call is not None:
@@ -76,7 +76,7 @@ def attend_packed(
     for group in setup.groups:
         buffer = arrivals.pop(0)().view(sum(pool.counts), batch, features)
         out, lse = _attend(group, inputs, *unpack(take(buffer, 0, pool.arrange), shapes))
-        out = take(pack([out], setup.output_dtype), 0, pool.restore)
+        out = take(pack([out], output_dtype(inputs.q)), 0, pool.restore)
         returns.append(start(out, pool.counts, [tokens] * ranks))
         lse_by_group.append(lse)
     shape = ranks, tokens, batch, heads * problem.value_size

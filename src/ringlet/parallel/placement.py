@@ -8,6 +8,11 @@ from typing import NamedTuple
 Runs = tuple[range, ...]  # positions, in the order in which they are stored
 
 
+def balanced_order(ring: int, causal: bool, window: int | None) -> str:
+    """Only a ring can be unbalanced, and under a window all its shards cost about the same."""
+    return "zigzag" if ring > 1 and causal and window is None else "contiguous"
+
+
 def bounds_of(lengths: Sequence[int], order: str, rank: int, ranks: int) -> list[tuple[int, int]]:
     """A rank's (start, stop) pairs. It has no branch on a length, so lengths may be symbolic."""
     chunks = [rank] if order == "contiguous" else [rank, 2 * ranks - 1 - rank]

@@ -43,10 +43,6 @@ class Setup:
     groups: list["Setup"] = field(default_factory=list)  # of heads, for the lean exchange
     has_run: bool = field(default=False, init=False)
 
-    @functools.cached_property
-    def output_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.problem.fp8 else self.problem.dtype
-
 
 @functools.lru_cache(maxsize=1024)
 def prepare(specs: Specs, options: Options) -> Setup:

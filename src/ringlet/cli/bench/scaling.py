@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import ContextParallelConfig, Sharding, attention
+from ...parallel.placement import balanced_order
 from ...parallel.team import team_for
 from ..devices import accelerators, join_ranks, take_device
 from ..failure import one_line
@@ -158,7 +159,7 @@ def _attentions(point: Point, config: ContextParallelConfig, device: torch.devic
     whole = workload.tensors(device, getattr(torch, point.dtype))[:3]
     options: dict[str, Any] = {"backend": point.backend, "quantize": point.quantize}
     options |= workload.options(device)
-    order = "zigzag" if workload.causal and point.ring > 1 and not workload.window else "contiguous"
+    order = balanced_order(point.ring, workload.causal, workload.window)
     sharding = Sharding(config, workload.shape[2], order)
     shards = [sharding.split(x, 1) for x in whole]
     return {
