@@ -181,8 +181,8 @@ def two_hundred_steps(config):
 @GPU
 @pytest.mark.parametrize(
     "config",
-    [Config(2), Config(2, 1, "allgather"), Config(1, 2), Config(2, 2)],
-    ids=["ring", "allgather", "ulysses", "unified"],
+    [Config(2), Config(4), Config(2, 1, "allgather"), Config(1, 2), Config(1, 4), Config(2, 2)],
+    ids=["ring2", "ring4", "allgather2", "ulysses2", "ulysses4", "unified"],
 )
 def test_a_compiled_pipeline_over_nccl(ranks, config):
     pool = ranks(config.ring_degree * config.ulysses_degree, "cuda")

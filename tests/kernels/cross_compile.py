@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -107,6 +108,20 @@ def portable_kernels():
     ]:
         for index in passes:
             yield (dtype, size, index), portable_kernel(index, dtype, size, call)
+    yield "norm_and_rotate", rotary_kernel()
+
+
+def rotary_kernel():
+    from ringlet.kernels import rotary
+
+    x, angles = torch.empty(1, 2, 4, 6, 128, dtype=torch.bfloat16), torch.empty(2, 128)
+    operands = [
+        rotary.Operand(x, x, weight, 1e-6, x) for weight in (x[0, 0, 0, 0], x[0, 0, 0, 0], None)
+    ]
+    with mock.patch.object(rotary, "norm_and_rotate") as launches:
+        rotary.rotate(operands, angles, angles)
+    values, options = launches.__getitem__.return_value.call_args
+    return rotary.norm_and_rotate.warmup(*values, grid=(1,), **options)
 
 
 def usage(kernel):

@@ -31,5 +31,5 @@ def test_hopper_compiles_and_fits_a_multiprocessor():
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_portable_compiles(target):
     kernels = compiled("portable", target)
-    assert len(kernels) == 6
+    assert len(kernels) == 7
     assert all(kernel["bytes"] > 0 for kernel in kernels)

@@ -1,4 +1,4 @@
-"""Two of Inductor's choices that are slow on a rank's few tokens, and what replaces them."""
+"""Inductor's choices that are slow around attention, and what replaces them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,8 @@ from torch import fx
 from torch._inductor import ir
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.lowering import register_lowering
+
+from . import fusion, rotary
 
 aten = torch.ops.aten
 
@@ -20,9 +22,13 @@ class Rewrites(CustomGraphPass):
         for node in graph.find_nodes(op="call_function", target=aten.cat.default):
             if _is_pack(node):
                 node.target = torch.ops.ringlet.cat_in_parts.default
+                fusion.fuse_pack(node)
+        for node in graph.nodes:
+            fusion.fuse_rotation(node)
+        graph.eliminate_dead_code()
 
     def uuid(self) -> Any:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__, fusion.__file__, rotary.__file__))
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:

@@ -1,0 +1,170 @@
+"""Finding FLUX's way from projections to attention in a graph, and making it one kernel.
+
+    bias  ->  RMS norm of each head  ->  join the streams  ->  rotate  ->  pack for Ulysses
+
+Inductor takes up to a dozen kernels for this, and writes the rotation's swapped pairs to memory.
+Only the rotation has to be there. Whatever isn't recognised stays as it is.
+"""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg, is_match
+
+from . import rotary  # noqa: F401  It registers the op.
+
+aten, _convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+
+
+def _rotation_pattern() -> CallFunction:
+    def times(x: Any, name: str) -> CallFunction:
+        angles = CallFunction(aten.unsqueeze.default, KeywordArg(name), 0)
+        wide = CallFunction(_convert, x, torch.float32)
+        return CallFunction(aten.mul.Tensor, wide, CallFunction(aten.unsqueeze.default, angles, 2))
+
+    pairs = CallFunction(aten.reshape.default, KeywordArg("x"), [*(Ignored() for _ in range(4)), 2])
+    halves = CallFunction(aten.unbind.int, pairs, -1, _users=2)
+    even, odd = (CallFunction(operator.getitem, halves, n) for n in range(2))
+    swapped = [CallFunction(aten.neg.default, odd), even]
+    swapped = [CallFunction(aten.unsqueeze.default, x, 4) for x in swapped]
+    joined = CallFunction(aten.cat.default, swapped, -1)
+    turned = CallFunction(aten.reshape.default, joined, [KeywordArg(name) for name in "bthd"])
+    total = CallFunction(aten.add.Tensor, times(KeywordArg("x"), "cos"), times(turned, "sin"))
+    return CallFunction(_convert, total, Ignored())
+
+
+def _norm_pattern() -> CallFunction:
+    wide = CallFunction(_convert, KeywordArg("x"), torch.float32, _users=2)
+    mean = CallFunction(aten.mean.dim, CallFunction(aten.pow.Tensor_Scalar, wide, 2), [3], True)
+    scale = CallFunction(aten.rsqrt.default, CallFunction(aten.add.Scalar, mean, KeywordArg("eps")))
+    unit = CallFunction(aten.mul.Tensor, wide, scale)
+    weighted = CallFunction(aten.mul.Tensor, unit, KeywordArg("weight"))
+    return CallFunction(_convert, weighted, Ignored())
+
+
+_ROTATION, _NORM = _rotation_pattern(), _norm_pattern()
+_BIASED = CallFunction(aten.add.Tensor, KeywordArg("x"), KeywordArg("bias"))
+_PART_OF_PACK = CallFunction(  # as `lean.pack` writes it
+    aten.select.int,
+    CallFunction(aten.permute.default, KeywordArg("x"), [2, 1, 0, 3, 4], _users=MULTIPLE),
+    3,
+    KeywordArg("group"),
+)
+
+
+class _Stream(NamedTuple):
+    """A run of the tokens of q, k or v."""
+
+    x: fx.Node
+    bias: fx.Node | None
+    weight: fx.Node | None
+    eps: float
+
+
+def fuse_pack(cat: fx.Node) -> None:
+    """If q and k are rotated alike, and v has their shape and their streams."""
+    found = [_match(_PART_OF_PACK, part) for part in _arguments(cat)[0]]
+    if not all(found):
+        return
+    sources = [_before_reshapes(part["x"]) for part in found]
+    q, k = map(_rotation, sources[:2])
+    if not (q and k) or (q["cos"], q["sin"]) != (k["cos"], k["sin"]):
+        return
+    like = _value(sources[0])
+    if len({(_value(part["x"]).shape, _value(part["x"]).dtype) for part in found}) > 1:
+        return
+    runs = [_runs(x, like) for x in (q["x"], k["x"], sources[2])]
+    if all(_lengths(own, like) == _lengths(runs[0], like) for own in runs):
+        ranks, groups = _value(found[0]["x"]).shape[2:4]
+        _replace(cat, runs, q, like, [ranks, groups, found[0]["group"]])
+
+
+def fuse_rotation(node: fx.Node) -> None:
+    if found := _rotation(node):
+        _replace(node, [_runs(found["x"], _value(node))], found, _value(node), None)
+
+
+def has_triton(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _arguments(node: fx.Node) -> Any:
+    return node.args
+
+
+def _value(node: fx.Node) -> Tensor:
+    return node.meta["val"]
+
+
+def _shape(argument: Any) -> tuple[int, ...]:
+    return _value(argument).shape if isinstance(argument, fx.Node) else ()
+
+
+def _match(pattern: CallFunction, node: fx.Node) -> dict[str, Any]:
+    match = pattern.match(node)
+    # The matcher overlooks keywords, such as the `alpha` of a sum.
+    return match.kwargs if is_match(match) and not any(x.kwargs for x in match.nodes) else {}
+
+
+def _rotation(node: fx.Node) -> dict[str, Any]:
+    if not (found := _match(_ROTATION, node)):
+        return {}
+    out, x, cos, sin = map(_value, (node, found["x"], found["cos"], found["sin"]))
+    shape = tuple(found[name] for name in "bthd")
+    fits = (
+        all(type(size) is int for size in (*shape, *x.shape, *cos.shape, *sin.shape))
+        and x.shape == out.shape == shape
+        and cos.shape == sin.shape == shape[1::2]
+        and x.dtype == out.dtype in (torch.bfloat16, torch.float16)
+        and shape[3] % 2 == 0
+        and x.numel() > 0
+    )
+    return found if fits and has_triton(x) else {}
+
+
+def _before_reshapes(node: fx.Node) -> fx.Node:
+    while node.target is aten.reshape.default:
+        node = _arguments(node)[0]
+    return node
+
+
+def _runs(node: fx.Node, like: Tensor) -> list[fx.Node]:
+    """The runs of tokens that were joined to make it."""
+    if node.target is aten.cat.default and node.args[1:] == (1,):
+        parts = _arguments(node)[0]
+        if _value(node).shape == like.shape and all(_value(x).dtype == like.dtype for x in parts):
+            return parts
+    return [node]
+
+
+def _lengths(runs: list[fx.Node], like: Tensor) -> list[int]:
+    return [_value(x).numel() * like.shape[1] // like.numel() for x in runs]
+
+
+def _stream(node: fx.Node, like: Tensor) -> _Stream:
+    weight, eps = None, 0.0
+    if norm := _match(_NORM, node):
+        x, size = _value(norm["x"]), like.shape[3:]
+        by_head = x.shape == _value(node).shape and x.shape[3:] == size and x.dtype == like.dtype
+        if by_head and _shape(norm["weight"]) == size and isinstance(norm["eps"], float):
+            node, weight, eps = norm["x"], norm["weight"], norm["eps"]
+    if biased := _match(_BIASED, total := _before_reshapes(node)):
+        by_feature = _shape(biased["bias"]) == _shape(total)[-1:] == (like.shape[2:].numel(),)
+        if by_feature and _shape(biased["x"]) == _shape(total):
+            return _Stream(biased["x"], biased["bias"], weight, eps)
+    return _Stream(node, None, weight, eps)
+
+
+def _replace(
+    node: fx.Node,
+    operands: list[list[fx.Node]],
+    angles: dict[str, Any],
+    like: Tensor,
+    pack: list[int] | None,
+) -> None:
+    streams = [_stream(x, like) for runs in operands for x in runs]
+    sizes = list(like.shape), _lengths(operands[0], like), pack, like.dtype
+    node.target = torch.ops.ringlet.rotary.default
+    node.args = *map(list, zip(*streams, strict=True)), angles["cos"], angles["sin"], *sizes
