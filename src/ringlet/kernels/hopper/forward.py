@@ -88,9 +88,9 @@ def _scheduled_loader(job: Job, schedule: Schedule, sources: gl.tuple, V: gl.con
             steps_done += work.stop - work.first
 
     failed = _failed_items(job)
-    for item in range(1, gl.where(failed != 0, schedule.items(), 0)):
+    for item in range(gl.where(failed != 0, schedule.items(), 0)):
         work = schedule.work(item)
-        if (failed >> (item & 31) & 1 != 0) & (work.first < work.stop):
+        if (failed >> (item & 31) & 1 != 0) & schedule.ends_tile(work):
             whole = _walk(job.sizes, schedule.whole(work), V)
             load(job, sources, whole, tiles_done, steps_done, V)
             tiles_done += 1
@@ -129,9 +129,9 @@ def _scheduled_warpgroup(
 
     _report(job, failures, GROUP)
     failed = _failed_items(job)
-    for item in range(1, gl.where(failed != 0, schedule.items(), 0)):
+    for item in range(gl.where(failed != 0, schedule.items(), 0)):
         work = schedule.work(item)
-        if (failed >> (item & 31) & 1 != 0) & (work.first < work.stop):
+        if (failed >> (item & 31) & 1 != 0) & schedule.ends_tile(work):
             whole = _walk(job.sizes, schedule.whole(work), V)
             shift, total, sums = _attend(job, whole, tiles_done, steps_done, GROUP, CAREFUL, V)
             tiles_done += 1

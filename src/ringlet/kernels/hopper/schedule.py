@@ -8,9 +8,11 @@ their steps can be shared evenly among all programs instead:
     program   |0 0 0 0|1 1 1 1 1|2 2 2 2|3 3 3 3 3|
 
 A share is shorter than a tile, so it has at most two pieces: one that ends a tile, and one that
-doesn't. A program computes the second kind first of all and publishes it; it computes the first
-kind last of all, and merges in what lower-numbered programs published. No program waits before it
-has published, so the grid needn't be resident all at once.
+doesn't. After its whole tiles, a program computes the second kind and publishes it. Then it
+computes the first kind, and merges in what lower-numbered programs published. No program waits
+before it has published, so the grid needn't be resident all at once.
+
+Whole tiles come first so that all programs read the same keys at about the same time.
 """
 
 from triton.experimental import gluon
@@ -52,7 +54,7 @@ class Schedule:
 
     @gluon.jit
     def items(self) -> gl.tensor:
-        """How many items this program has: its whole tiles, between its two pieces."""
+        """How many items this program has: its whole tiles, and then its two pieces."""
         return gl.cdiv(self.whole_tiles - gl.program_id(0), gl.num_programs(0)) + 2
 
     @gluon.jit
@@ -61,7 +63,7 @@ class Schedule:
         end = gl.minimum(begin + self.share, self.shared_steps)
         tiles_ended = end // self.steps
         boundary = tiles_ended * self.steps
-        if item == 0:
+        if item == self.items() - 2:
             tile = self.whole_tiles + tiles_ended
             first = gl.maximum(begin - boundary, 0)
             stop = end - boundary
@@ -70,10 +72,14 @@ class Schedule:
             first = self.steps - gl.maximum(boundary - begin, 0)
             stop = self.steps
         else:
-            tile = gl.program_id(0) + (item - 1) * gl.num_programs(0)
+            tile = gl.program_id(0) + item * gl.num_programs(0)
             first = gl.to_tensor(0)
             stop = self.steps
         return Work(tile, first, stop)
+
+    @gluon.jit
+    def ends_tile(self, work: Work) -> gl.tensor:
+        return (work.first < work.stop) & (work.stop == self.steps)
 
     @gluon.jit
     def whole(self, work: Work) -> Work:
