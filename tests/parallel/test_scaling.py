@@ -91,4 +91,6 @@ def test_a_ranks_peak_memory_is_flat_in_the_ring_degree():
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     two, four, eight = ([float(x) for x in line.split()] for line in printed.splitlines())
     assert eight == four
-    assert all(more <= 1.25 * less for more, less in zip(eight, two, strict=True))
+    block = 2 * 1024 * 2 * 128 * 4 / 2**20  # K and V. A ring of 2 receives only one.
+    assert eight[0] - two[0] == pytest.approx(block, abs=0.01)
+    assert eight[1] <= 1.25 * two[1]

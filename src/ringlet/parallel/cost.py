@@ -106,7 +106,8 @@ def _cost(
     else:
         owners = [(rank - hop) % ring for hop in range(ring)]
         rotated = [blocks[x] * kv * (plan.hops[x] > hop) for hop, x in enumerate(owners)]
-        held = 2 * max(blocks) * kv + pooled * out * 4 // work.element_size if ring > 1 else 0
+        alive = 1 if (ring, ulysses) == (2, 1) else 2  # Its own block is k and v themselves.
+        held = alive * max(blocks) * kv + pooled * out * 4 // work.element_size if ring > 1 else 0
     memory = pooled * out + held + (ulysses > 1) * (own * sum(qkv) + pooled * qkv[place])
 
     operations = [4 * work.batch * heads[place] * work.head_size * n for n in pairs]

@@ -18,29 +18,26 @@ def visit(team: Team, plan: Plan, k: Tensor, v: Tensor) -> Iterator[tuple[Step, 
     The next block travels while the caller works on this one. The list is emptied afterwards, so
     that no more than two blocks are alive.
     """
-    ring, shapes = team.ring, [k.shape[2:], v.shape[2:]]
+    ring = team.ring
     if ring.size == 1:
         yield plan.steps[0], [k, v]
         return
-    held: Tensor | None = pack([k, v], k.dtype)
-    assert held is not None
     if team.rotate_method == "allgather":
-        held = gather_tokens(ring, plan.all_keys, held)
-        yield plan.steps[0], unpack(held, shapes)
+        everything = gather_tokens(ring, plan.all_keys, pack([k, v], k.dtype))
+        yield plan.steps[0], unpack(everything, [k.shape[2:], v.shape[2:]])
         return
-    row = held.shape[1:]
+    held = [k.contiguous(), v.contiguous()]  # In one batch of transfers, they need no pack.
     for hop, step in enumerate(plan.steps):
         owner, previous = (ring.rank - hop) % ring.size, (ring.rank - hop - 1) % ring.size
-        coming = None
+        tokens, coming = plan.all_keys.counts[previous], []
         if plan.hops[previous] > hop:
-            coming = k.new_empty((plan.all_keys.counts[previous], *row))
+            coming = [x.new_empty((len(x), tokens, *x.shape[2:])) for x in (k, v)]
         finish = ring.start(
-            _transfer(held if plan.hops[owner] > hop else None, (ring.rank + 1) % ring.size),
-            _transfer(coming, (ring.rank - 1) % ring.size),
+            [(x, (ring.rank + 1) % ring.size) for x in held if plan.hops[owner] > hop],
+            [(x, (ring.rank - 1) % ring.size) for x in coming],
         )
-        block = [] if held is None else unpack(held, shapes)
-        yield step, block
-        block.clear()
+        yield step, held
+        held.clear()
         finish()
         held = coming
 
