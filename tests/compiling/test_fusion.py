@@ -1,10 +1,12 @@
-"""The fused norm, rotation and pack: found where the arithmetic is FLUX's, and nowhere else."""
+"""Fused kernels are used where the arithmetic is theirs, and nowhere else."""
 
+import collections
 import functools
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
 from hypothesis import given, settings
@@ -12,9 +14,9 @@ from hypothesis import strategies as st
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
-from ringlet.compiling import _compiled, fusion
+from ringlet.compiling import _compiled, nodes
 from ringlet.compiling.rewrites import Rewrites
-from ringlet.compiling.rotary import rotary
+from ringlet.compiling.rotary_op import rotary
 from ringlet.parallel import lean
 from tests.support import oracle
 from tests.support.cases import GPU, noise
@@ -70,12 +72,14 @@ def test_the_op_matches_float64(batch, lengths, heads, size, pack, seed):
     torch.testing.assert_close(out.double(), expected, rtol=EPS, atol=1e-5)
 
 
-def compiling_to(seen):
+def compiling_to(seen, targets=None):
     """`torch.compile` with our pass. It notes each fused op's streams, biases, norms and pack."""
 
     def noting(graph):
-        with mock.patch.object(fusion, "has_triton", return_value=True):
+        with mock.patch.object(nodes, "suits_gpu_kernels", return_value=True):
             Rewrites()(graph)
+        if targets is not None:
+            targets.update(str(node.target) for node in graph.nodes)
         for op in graph.find_nodes(op="call_function", target=torch.ops.ringlet.rotary.default):
             counts = [sum(x is not None for x in own) for own in op.args[:3]]
             seen.append((*counts, op.args[8] and tuple(op.args[8])))
@@ -145,3 +149,49 @@ def test_lookalikes_keep_their_own_arithmetic():
     assert seen == [(*counts, None) for _, counts in cases if counts]
     for out, expected in zip(outputs, run_all(*given), strict=True):
         assert oracle.relative_error(out, expected.double()) < EPS
+
+
+@torch.no_grad()
+def attend_after_reshape():
+    def layer(x, cos, sin, sharding):
+        q, k, v = (y.reshape(1, 8, 2, 16) for y in (rotated(x, cos, sin), rotated(-x, cos, sin), x))
+        return ringlet.attention(q, k, v, sharding=sharding, backend="reference")
+
+    angles, seen = random(2, 4, 16, dtype=torch.float32), []
+    given = random(2, 4, 2, 16, seed=dist.get_rank()), *angles, ringlet.Sharding(Config(1, 2), 16)
+    assert oracle.relative_error(compiling_to(seen)(layer)(*given), layer(*given).double()) < EPS
+    return seen
+
+
+def test_a_pack_of_other_tokens_than_were_rotated_stays_apart(ranks):
+    assert ranks(2, DEVICE).run(attend_after_reshape) == [[(1, 0, 0, None)] * 2] * 2
+
+
+def mlp_beside_attention(x, w, b):
+    mlp = F.gelu(F.linear(x, w[:, :16], b), approximate="tanh")
+    return F.linear(torch.cat([x.sin(), mlp], 2), w[:16], b[:16]) * x
+
+
+def product_read_twice(x, w, b):
+    product = F.linear(x, w[:, :16], b)
+    return F.gelu(product, approximate="tanh") + product
+
+
+def joined_by_tokens(x, w, b):
+    mlp = F.gelu(F.linear(x, w[:16, :16], b[:16]), approximate="tanh")
+    return F.linear(torch.cat([x, mlp], 1), w[:, :16], b).sin()
+
+
+@pytest.mark.parametrize(
+    ("layer", "fused", "joins"),
+    [(mlp_beside_attention, 1, 0), (product_read_twice, 0, 0), (joined_by_tokens, 1, 1)],
+)
+@torch.no_grad()
+def test_a_gelu_goes_into_its_product(layer, fused, joins):
+    shapes, targets = [(2, 8, 16), (32, 48), (32,)], collections.Counter()
+    given = [random(*shape, seed=n, dtype=torch.bfloat16) / 2 for n, shape in enumerate(shapes)]
+    expected = layer(*(x.double() for x in given))
+    out = compiling_to([], targets)(layer)(*given)
+    assert (targets["ringlet.linear_gelu.default"], targets["aten.cat.default"]) == (fused, joins)
+    errors = [oracle.relative_error(x, expected) for x in (out, layer(*given))]
+    assert errors[0] < 1.25 * errors[1]

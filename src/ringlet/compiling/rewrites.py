@@ -1,6 +1,6 @@
-"""Inductor's choices that are slow around attention, and what replaces them."""
+"""Our pass for Inductor. It replaces the choices that are slow in a transformer's block."""
 
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,65 +9,35 @@ from torch._inductor import ir
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.lowering import register_lowering
 
-from . import fusion, rotary
-
-aten = torch.ops.aten
+from . import products, rotary_fusion
+from .nodes import arguments_of, aten, convert, readers, value_of
 
 
 class Rewrites(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
-            if not node.kwargs and all(map(_is_generated, _readers(node))):
-                _move_bias(graph, node)
-        for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-            if _is_pack(node):
-                node.target = torch.ops.ringlet.cat_in_parts.default
-                fusion.fuse_pack(node)
-        for node in graph.nodes:
-            fusion.fuse_rotation(node)
-        graph.eliminate_dead_code()
+        for target, rewrite in [
+            (convert, products.fuse_gelu),
+            (aten.addmm.default, products.move_bias),
+            (aten.cat.default, _rewrite_pack),
+            (convert, rotary_fusion.fuse_rotation),
+        ]:
+            for node in graph.find_nodes(op="call_function", target=target):
+                rewrite(node)
+            graph.eliminate_dead_code()
 
     def uuid(self) -> Any:
-        return get_hash_for_files((__file__, fusion.__file__, rotary.__file__))
+        return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
 
 
-def _readers(node: fx.Node) -> Iterator[fx.Node]:
-    """The nodes that use its values, through any views and copies."""
-    for user in node.users:
-        if getattr(user.target, "is_view", False) or user.target is aten.clone.default:
-            yield from _readers(user)
-        else:
-            yield user
-
-
-def _is_generated(node: fx.Node) -> bool:
-    """Whether Inductor writes its kernel, which can then add a bias at no cost."""
-    tags = set(getattr(node.target, "tags", ()))
-    return node.target is aten.cat.default or bool(
-        tags & {torch.Tag.pointwise, torch.Tag.reduction}
-    )
-
-
-def _is_pack(cat: fx.Node) -> bool:
-    """Whether it is that of `lean.pack`, and not, say, of a mask."""
-    parts: Any = cat.args[0]
-    return (
+def _rewrite_pack(cat: fx.Node) -> None:
+    """If it is that of `lean.pack`, and not, say, of a mask."""
+    if (
         cat.args[1:] == (3,)
-        and len({part.meta["val"].dtype for part in parts}) == 1
-        and any(x.target is torch.ops.ringlet.attention_packed.default for x in _readers(cat))
-    )
-
-
-def _move_bias(graph: fx.Graph, node: fx.Node) -> None:
-    """With a bias, cuBLAS can take 1.5 times as long on a few hundred rows.
-
-    The reader adds it in fp32, so the product is still rounded only once.
-    """
-    bias, *operands = node.args
-    with graph.inserting_before(node):
-        product = graph.call_function(aten.mm.default, tuple(operands))
-    product.meta = node.meta.copy()
-    node.target, node.args = aten.add.Tensor, (product, bias)
+        and len({value_of(part).dtype for part in arguments_of(cat)[0]}) == 1
+        and any(x.target is torch.ops.ringlet.attention_packed.default for x in readers(cat))
+    ):
+        cat.target = torch.ops.ringlet.cat_in_parts.default
+        rotary_fusion.fuse_pack(cat)
 
 
 @torch.library.custom_op("ringlet::cat_in_parts", mutates_args=())

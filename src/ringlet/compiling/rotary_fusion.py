@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg, is_match
+from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg
 
-from . import rotary  # noqa: F401  It registers the op.
-
-aten, _convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+from . import nodes, rotary_op  # noqa: F401  That registers the op.
+from .nodes import arguments_of, aten, before_reshapes, convert, match, shape_of, value_of
 
 
 def _rotation_pattern() -> CallFunction:
     def times(x: Any, name: str) -> CallFunction:
         angles = CallFunction(aten.unsqueeze.default, KeywordArg(name), 0)
-        wide = CallFunction(_convert, x, torch.float32)
+        wide = CallFunction(convert, x, torch.float32)
         return CallFunction(aten.mul.Tensor, wide, CallFunction(aten.unsqueeze.default, angles, 2))
 
     pairs = CallFunction(aten.reshape.default, KeywordArg("x"), [*(Ignored() for _ in range(4)), 2])
@@ -32,16 +31,16 @@ def _rotation_pattern() -> CallFunction:
     joined = CallFunction(aten.cat.default, swapped, -1)
     turned = CallFunction(aten.reshape.default, joined, [KeywordArg(name) for name in "bthd"])
     total = CallFunction(aten.add.Tensor, times(KeywordArg("x"), "cos"), times(turned, "sin"))
-    return CallFunction(_convert, total, Ignored())
+    return CallFunction(convert, total, Ignored())
 
 
 def _norm_pattern() -> CallFunction:
-    wide = CallFunction(_convert, KeywordArg("x"), torch.float32, _users=2)
+    wide = CallFunction(convert, KeywordArg("x"), torch.float32, _users=2)
     mean = CallFunction(aten.mean.dim, CallFunction(aten.pow.Tensor_Scalar, wide, 2), [3], True)
     scale = CallFunction(aten.rsqrt.default, CallFunction(aten.add.Scalar, mean, KeywordArg("eps")))
     unit = CallFunction(aten.mul.Tensor, wide, scale)
     weighted = CallFunction(aten.mul.Tensor, unit, KeywordArg("weight"))
-    return CallFunction(_convert, weighted, Ignored())
+    return CallFunction(convert, weighted, Ignored())
 
 
 _ROTATION, _NORM = _rotation_pattern(), _norm_pattern()
@@ -65,94 +64,71 @@ class _Stream(NamedTuple):
 
 def fuse_pack(cat: fx.Node) -> None:
     """If q and k are rotated alike, and v has their shape and their streams."""
-    found = [_match(_PART_OF_PACK, part) for part in _arguments(cat)[0]]
+    found = [match(_PART_OF_PACK, part) for part in arguments_of(cat)[0]]
     if not all(found):
         return
-    sources = [_before_reshapes(part["x"]) for part in found]
+    sources = [before_reshapes(part["x"]) for part in found]
     q, k = map(_rotation, sources[:2])
     if not (q and k) or (q["cos"], q["sin"]) != (k["cos"], k["sin"]):
         return
-    like = _value(sources[0])
-    if len({(_value(part["x"]).shape, _value(part["x"]).dtype) for part in found}) > 1:
+    like, (batch, tokens, ranks, groups, _) = value_of(sources[0]), shape_of(found[0]["x"])
+    if (
+        len({shape_of(part["x"]) for part in found}) > 1
+        # A reshape after the rotation may have changed what counts as a token or a head.
+        or shape_of(sources[1]) != like.shape
+        or like.shape[:2] != (batch, tokens)
+        or like.shape[2] % (ranks * groups)
+    ):
         return
     runs = [_runs(x, like) for x in (q["x"], k["x"], sources[2])]
     if all(_lengths(own, like) == _lengths(runs[0], like) for own in runs):
-        ranks, groups = _value(found[0]["x"]).shape[2:4]
         _replace(cat, runs, q, like, [ranks, groups, found[0]["group"]])
 
 
 def fuse_rotation(node: fx.Node) -> None:
     if found := _rotation(node):
-        _replace(node, [_runs(found["x"], _value(node))], found, _value(node), None)
-
-
-def has_triton(x: Tensor) -> bool:
-    return x.is_cuda
-
-
-def _arguments(node: fx.Node) -> Any:
-    return node.args
-
-
-def _value(node: fx.Node) -> Tensor:
-    return node.meta["val"]
-
-
-def _shape(argument: Any) -> tuple[int, ...]:
-    return _value(argument).shape if isinstance(argument, fx.Node) else ()
-
-
-def _match(pattern: CallFunction, node: fx.Node) -> dict[str, Any]:
-    match = pattern.match(node)
-    # The matcher overlooks keywords, such as the `alpha` of a sum.
-    return match.kwargs if is_match(match) and not any(x.kwargs for x in match.nodes) else {}
+        _replace(node, [_runs(found["x"], value_of(node))], found, value_of(node), None)
 
 
 def _rotation(node: fx.Node) -> dict[str, Any]:
-    if not (found := _match(_ROTATION, node)):
+    if not (found := match(_ROTATION, node)):
         return {}
-    out, x, cos, sin = map(_value, (node, found["x"], found["cos"], found["sin"]))
+    out, x, cos, sin = map(value_of, (node, found["x"], found["cos"], found["sin"]))
     shape = tuple(found[name] for name in "bthd")
     fits = (
         all(type(size) is int for size in (*shape, *x.shape, *cos.shape, *sin.shape))
         and x.shape == out.shape == shape
         and cos.shape == sin.shape == shape[1::2]
-        and x.dtype == out.dtype in (torch.bfloat16, torch.float16)
+        and x.dtype == out.dtype
         and shape[3] % 2 == 0
         and x.numel() > 0
     )
-    return found if fits and has_triton(x) else {}
-
-
-def _before_reshapes(node: fx.Node) -> fx.Node:
-    while node.target is aten.reshape.default:
-        node = _arguments(node)[0]
-    return node
+    return found if fits and nodes.suits_gpu_kernels(x) else {}
 
 
 def _runs(node: fx.Node, like: Tensor) -> list[fx.Node]:
     """The runs of tokens that were joined to make it."""
     if node.target is aten.cat.default and node.args[1:] == (1,):
-        parts = _arguments(node)[0]
-        if _value(node).shape == like.shape and all(_value(x).dtype == like.dtype for x in parts):
+        parts = arguments_of(node)[0]
+        if shape_of(node) == like.shape and {value_of(x).dtype for x in parts} == {like.dtype}:
             return parts
     return [node]
 
 
 def _lengths(runs: list[fx.Node], like: Tensor) -> list[int]:
-    return [_value(x).numel() * like.shape[1] // like.numel() for x in runs]
+    return [value_of(x).numel() * like.shape[1] // like.numel() for x in runs]
 
 
 def _stream(node: fx.Node, like: Tensor) -> _Stream:
     weight, eps = None, 0.0
-    if norm := _match(_NORM, node):
-        x, size = _value(norm["x"]), like.shape[3:]
-        by_head = x.shape == _value(node).shape and x.shape[3:] == size and x.dtype == like.dtype
-        if by_head and _shape(norm["weight"]) == size and isinstance(norm["eps"], float):
+    if norm := match(_NORM, node):
+        x, size = value_of(norm["x"]), like.shape[3:]
+        by_head = x.shape == value_of(node).shape and x.shape[3:] == size and x.dtype == like.dtype
+        if by_head and shape_of(norm["weight"]) == size and isinstance(norm["eps"], float):
             node, weight, eps = norm["x"], norm["weight"], norm["eps"]
-    if biased := _match(_BIASED, total := _before_reshapes(node)):
-        by_feature = _shape(biased["bias"]) == _shape(total)[-1:] == (like.shape[2:].numel(),)
-        if by_feature and _shape(biased["x"]) == _shape(total):
+    if biased := match(_BIASED, total := before_reshapes(node)):
+        by_feature = shape_of(biased["bias"]) == shape_of(total)[-1:] == (like.shape[2:].numel(),)
+        if by_feature and shape_of(biased["x"]) == shape_of(total):
             return _Stream(biased["x"], biased["bias"], weight, eps)
     return _Stream(node, None, weight, eps)
 
