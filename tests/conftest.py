@@ -11,6 +11,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads spin, on cores that othe
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Inductor's C++ runs once, on tiny tensors. Without vectors and a pool, it builds twice as fast.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
