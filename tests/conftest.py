@@ -7,12 +7,10 @@ from hypothesis import HealthCheck, settings
 if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads spin, on cores that other workers need.
     torch.set_num_threads(1)
 
-# Triton reads this on import. Without a GPU, its interpreter runs the portable kernel.
 if not torch.cuda.is_available():
+    # Triton reads this on import. Its interpreter then runs the portable kernel.
     os.environ["TRITON_INTERPRET"] = "1"
-
-# Inductor's C++ runs once, on tiny tensors. Without vectors and a pool, it builds twice as fast.
-if not torch.cuda.is_available():
+    # Inductor's C++ runs once, on tiny tensors. It builds faster without vectors and a pool.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
