@@ -37,7 +37,7 @@ def pytest_runtest_teardown(item):
 
 
 @pytest.fixture
-def setups():
+def plans():
     from tests.support.watching import watching_attention
 
     with watching_attention() as seen:

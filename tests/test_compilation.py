@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ringlet
-from ringlet.arguments import normalize
+from ringlet.dispatch.arguments import normalize
+from ringlet.dispatch.prepared import forget_prepared_calls
 from tests.support.cases import GPU, Case, each_option, noise
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
@@ -20,7 +21,7 @@ def dtype_on(device):
 @pytest.fixture(autouse=True)
 def cold():
     torch.compiler.reset()
-    ringlet.parallel.setup.prepare.cache_clear()
+    forget_prepared_calls()
 
 
 @pytest.mark.parametrize("option", ["full", "causal", "value_size", "everything"])

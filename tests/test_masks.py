@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringlet.backends.cpu import Cpu
-from ringlet.masks import Block, cut
+from ringlet.masks.band import Block, cut
 
 RANGES = st.builds(lambda start, n: range(start, start + n), st.integers(0, 9), st.integers(0, 12))
 BLOCKS = st.builds(

@@ -1,16 +1,22 @@
 """Attention for PyTorch on the fastest kernel at hand, on one device or across many."""
 
 from .backends.contract import Backend
-from .difference import Difference
-from .errors import UnsupportedError
-from .functional import attention, explain, register_backend, use_backend
-from .kernels.call import Call
-from .models import compile, disable_parallelism, enable_parallelism, set_attention_backend, verify
+from .backends.problem import Problem
+from .common.errors import UnsupportedError
+from .dispatch.calls import attention, explain, register_backend, use_backend
+from .dispatch.sdpa import scaled_dot_product_attention
+from .kernels.common.call import Call
+from .models.calls import (
+    compile,
+    disable_parallelism,
+    enable_parallelism,
+    set_attention_backend,
+    verify,
+)
+from .models.difference import Difference
+from .models.registration import register_with_transformers
 from .parallel.config import ContextParallelConfig, ParallelConfig
 from .parallel.sharding import Sharding
-from .problem import Problem
-from .registration import register_with_transformers
-from .sdpa import scaled_dot_product_attention
 
 __all__ = [
     "Backend",

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from ringlet import ContextParallelConfig as Config
 from ringlet.cli import app
-from ringlet.cli.bench.wireless import one_rank_of
+from ringlet.cli.bench.fake_communication import one_rank_of
 from ringlet.cli.bench.workloads import PRESETS, Workload, parse
-from ringlet.parallel.team import team_for
+from ringlet.parallel.mesh import mesh_for
 from tests.support.cases import noise
 
 
@@ -129,7 +129,7 @@ def test_bench_times_one_rank_and_draws_a_chart(tmp_path):
 def test_a_rank_without_peers_receives_noise_whoever_asks():
     zeros = torch.zeros(4, 500)
     with one_rank_of(Config(1, 2)):
-        ours = team_for(Config(1, 2)).ulysses.all_to_all(zeros.flatten(), [1000] * 2, [1000] * 2)
+        ours = mesh_for(Config(1, 2)).ulysses.all_to_all(zeros.flatten(), [1000] * 2, [1000] * 2)
         exchanged = funcol.all_to_all_single(zeros, None, None, dist.group.WORLD) + 0
         gathered = torch.ops._c10d_functional.all_gather_into_tensor(zeros, 2, "0")
     assert (exchanged.shape, gathered.shape) == ((4, 500), (8, 500))

@@ -50,7 +50,7 @@ def build_like(model):
 
 
 def compiled_whole(model, run):
-    if hasattr(model, "_ringlet_harness"):
+    if hasattr(model, "_ringlet_hooks"):
         model.compile(fullgraph=True, backend="eager")
     return run()
 

@@ -6,10 +6,11 @@ import torch
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
 import ringlet
+from ringlet.cli.bench.models import Steps
 from ringlet.diffusers import ContextParallelConfig as Config
 from tests.support import oracle
 from tests.support.cases import GPU, noise
-from tests.support.flux import full_size_transformer, step_input, transformer
+from tests.support.flux import step_input, transformer
 
 
 def extras(kind):
@@ -135,7 +136,7 @@ def test_a_model_without_a_plan_is_refused_by_name():
 @GPU
 @torch.no_grad()
 def test_full_size_flux_eager_compiled_and_captured():
-    model = full_size_transformer()
+    model = Steps("flux-1024", torch.device("cuda"), torch.bfloat16, None).model
     given = step_input(model, text=512, image=4096, batch=1) | {"return_dict": False}
     [stock] = model(**given)
     ringlet.enable_parallelism(model, Config())

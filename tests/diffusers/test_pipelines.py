@@ -58,8 +58,8 @@ def script_after_load(folder, config, backend, device="cpu", dtype=torch.float32
 
 def draw_on_ringlet(pipeline):
     """The image, and the backends that drew it."""
-    with watching_attention() as setups:
-        return draw(pipeline, **ODD), {setup.backend.name for setup in setups}
+    with watching_attention() as plans:
+        return draw(pipeline, **ODD), {plan.backend.name for plan in plans}
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def forward_twice(name, config=None):
         ringlet.enable_parallelism(model, config)
     if name in TRAINED:  # The blocks then run again in backward, after both forwards.
         model.enable_gradient_checkpointing()
-    with watching_attention() as setups, torch.set_grad_enabled(name in TRAINED):
+    with watching_attention() as plans, torch.set_grad_enabled(name in TRAINED):
         outputs = [
             model(**denoisers.input_for(name, *sizes), return_dict=as_dict)
             for sizes, as_dict in zip(sizes_for(name), (True, False), strict=True)
@@ -49,7 +49,7 @@ def forward_twice(name, config=None):
     if name in TRAINED:
         sum(out.square().mean() for out in outputs).backward()
         gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-    features = {feature for setup in setups for feature in setup.problem.features}
+    features = {feature for plan in plans for feature in plan.problem.features}
     return [out.detach() for out in outputs], gradients, features
 
 

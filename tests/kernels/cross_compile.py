@@ -14,10 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ringlet.kernels.call import Call
-from ringlet.kernels.dropout import Dropout
-from ringlet.kernels.sizes import sizes_of
-from ringlet.packing import Packing
+from ringlet.kernels.common.call import Call
+from ringlet.kernels.common.dropout import Dropout
+from ringlet.masks.varlen import Packing
 
 
 class AbsentGpu:
@@ -48,14 +47,12 @@ def everything(**more):
 
 
 def hopper_kernels():
-    from ringlet.kernels.eight_bit import fused
     from ringlet.kernels.hopper.host import binaries
-    from ringlet.kernels.hopper.host.backward import variant_for
-    from ringlet.kernels.hopper.host.forward import tiling_for
-    from ringlet.kernels.hopper.walk import Variant
+    from ringlet.kernels.hopper.host.tiling import backward_variant, forward_tiling
+    from ringlet.kernels.hopper.variant import Variant
+    from ringlet.quantization import kernels
 
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
-    sizes = sizes_of(*[(1, 8192, 1, 64)] * 2, Call(scale=1.0), by_keys=False)
     options = dict.fromkeys(["packed", "key_mask", "softcap", "dropout"], True)
     for dtypes, width, fields in [
         ((bf16, bf16), 128, {"plain": True}),
@@ -64,26 +61,27 @@ def hopper_kernels():
         ((torch.float8_e4m3fn, bf16), 128, {"plain": True, "fp8": True}),
         ((torch.int8, bf16), 128, {"int8": True}),
     ]:
-        tiling = tiling_for(width, sizes, "dropout" in fields, dtypes[0].itemsize == 1)
+        tiling = forward_tiling(width, 8192, None, "dropout" in fields, dtypes[0].itemsize == 1)
         variant = Variant(width, *tiling, **fields)
-        yield variant, binaries.forward(0, *dtypes, variant)
+        yield variant, binaries.forward(0, *dtypes, variant).compile()
     for width, call, by_keys in [
         (128, Call(scale=1.0), True),
         (64, everything(), True),
         (256, everything(), False),
     ]:
-        variant = variant_for(width, call, by_keys)
-        yield variant, binaries.backward(0, bf16, bf16, variant)
-    yield "before_backward", binaries.before_backward(0, bf16, 128, True)
-    yield "finish_dq", binaries.finish_dq(0, bf16, 128)
-    yield "merge_splits", binaries.merge_splits(0, bf16, 128, 16)
-    yield "list_key_runs", binaries.list_key_runs(0, 128)
-    yield "packed_bounds", binaries.packed_bounds(0, torch.int32, torch.int64, 2, 3)
+        variant = backward_variant(width, call, by_keys)
+        yield variant, binaries.backward(0, bf16, bf16, variant).compile()
+    yield "clear_semaphores", binaries.clear_semaphores(0).compile()
+    yield "backward_preprocess", binaries.backward_preprocess(0, bf16, 128, True).compile()
+    yield "backward_postprocess", binaries.backward_postprocess(0, bf16, 128).compile()
+    yield "combine_splits", binaries.combine_splits(0, bf16, 128, 16).compile()
+    yield "list_key_runs", binaries.list_key_runs(0, 128).compile()
+    yield "packed_bounds", binaries.packed_bounds(0, torch.int32, torch.int64, 2, 3).compile()
     x, code, factors = (torch.empty(1, 1, 1, 128, dtype=d) for d in (bf16, torch.int8, fp32))
     keys = x, x.stride(), x, factors > 0, code, 3, 3, 3, 3, "k", True, 128, 128, 128
-    yield "encode_rows", fused.encode_rows.warmup(*keys, grid=(1,), num_warps=8, num_stages=2)
+    yield "quantize_rows", kernels.quantize_rows.warmup(*keys, grid=(1,), num_warps=8, num_stages=2)
     values = code, x.stride(), factors, (3, 3, 3), x, 3, 3, 3, 128, 128, 32, True
-    yield "scale_rows", fused.scale_rows.warmup(*values, grid=(1,))
+    yield "descale_rows", kernels.descale_rows.warmup(*values, grid=(1,))
 
 
 def portable_kernel(index, dtype, size, call, tiling=None):
@@ -108,20 +106,21 @@ def portable_kernels():
     ]:
         for index in passes:
             yield (dtype, size, index), portable_kernel(index, dtype, size, call)
-    yield "norm_and_rotate", rotary_kernel()
+    yield "norm_and_rope", fused_rope_kernel()
 
 
-def rotary_kernel():
-    from ringlet.kernels import rotary
+def fused_rope_kernel():
+    from ringlet.diffusers.flux import rope_kernel
 
     x, angles = torch.empty(1, 2, 4, 6, 128, dtype=torch.bfloat16), torch.empty(2, 128)
     operands = [
-        rotary.Operand(x, x, weight, 1e-6, x) for weight in (x[0, 0, 0, 0], x[0, 0, 0, 0], None)
+        rope_kernel.Operand(x, x, weight, 1e-6, x)
+        for weight in (x[0, 0, 0, 0], x[0, 0, 0, 0], None)
     ]
-    with mock.patch.object(rotary, "norm_and_rotate") as launches:
-        rotary.rotate(operands, angles, angles)
+    with mock.patch.object(rope_kernel, "norm_and_rope") as launches:
+        rope_kernel.apply_rope(operands, angles, angles)
     values, options = launches.__getitem__.return_value.call_args
-    return rotary.norm_and_rotate.warmup(*values, grid=(1,), **options)
+    return rope_kernel.norm_and_rope.warmup(*values, grid=(1,), **options)
 
 
 def usage(kernel):

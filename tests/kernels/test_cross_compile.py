@@ -16,11 +16,11 @@ def compiled(family, target):
     return [json.loads(line) for line in printed.splitlines()]
 
 
-def test_hopper_compiles_and_fits_a_multiprocessor():
+def test_hopper_compiles_and_fits_an_sm():
     kernels = compiled("hopper", "sm_90")
-    assert len(kernels) == 15
+    assert len(kernels) == 16
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
-    # Barriers come last in shared memory, unless one is unused: see `pipeline.open_channel`.
+    # Barriers come last in shared memory, unless one is unused: see `pipeline.open_pipeline`.
     for kernel in [kernel for kernel in kernels if kernel["variant"].startswith("Variant")]:
         assert len(set(kernel["barriers"])) == len(kernel["barriers"]), kernel
         assert kernel["shared"] - kernel["barriers"][0] <= 512, kernel

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringlet.kernels.dropout import Dropout, philox
+from ringlet.kernels.common.dropout import Dropout, philox
 from tests.support import oracle
 
 

@@ -6,14 +6,13 @@ import torch
 import ringlet
 from benchmarks.hard_inputs import KINDS, hard_input
 from benchmarks.peak_memory import peak_mib
-from ringlet.backends import hopper, self_check
-from ringlet.backends.registry import BACKENDS
-from ringlet.parallel.setup import prepare
-from ringlet.problem import Problem
+from ringlet.backends import hopper, probe
+from ringlet.dispatch.prepared import forget_prepared_calls
 from tests.support import oracle
 from tests.support.activations import layers_of
 from tests.support.cases import GPU, Case, noise
 from tests.support.threads import simulate
+from tests.support.watching import watching_attention
 
 pytestmark = GPU
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -21,8 +20,8 @@ SIZES = pytest.mark.parametrize("size", [64, 128])
 
 
 def attend(q, k, v, ring, **options):
-    def on_rank(team):
-        sharding = ringlet.Sharding(team, q.shape[1])
+    def on_rank(mesh):
+        sharding = ringlet.Sharding(mesh, q.shape[1])
         shards = [sharding.split(x, 1) for x in (q, k, v)]
         out, lse = ringlet.attention(*shards, sharding=sharding, **options)
         return sharding.gather(out, 1), sharding.gather(lse, 2)
@@ -78,7 +77,7 @@ def test_any_lengths(dtype, size, queries, keys, poisoned):
         torch.testing.assert_close(case.run(), exact, **close)
 
 
-@pytest.mark.parametrize("heads", [1, 9])  # fewer tiles than multiprocessors, and more
+@pytest.mark.parametrize("heads", [1, 9])  # fewer tiles than SMs, and more
 @pytest.mark.parametrize("kind", KINDS)
 @SIZES
 def test_input_built_to_defeat_the_fixed_shift(size, kind, heads):
@@ -126,26 +125,24 @@ def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
     options = {"layout": "thd", "cu_seqlens_q": cuts, "causal": True, "dropout_p": 0.1}
     assert ringlet.explain(y, y, y, **options).backend == "hopper"
 
-    problem = Problem(
-        **self_check._SAMPLE,
-        device=x.device,
-        dtype=x.dtype,
-        head_size=64,
-        value_size=64,
-        features=frozenset(),
-    )
-    for narrow in (torch.float8_e4m3fn, torch.int8):
-        assert self_check.why_untrusted(BACKENDS["hopper"], problem, narrow) is None
+    fp8 = x.to(torch.float8_e4m3fn)
+    with watching_attention() as plans:
+        forget_prepared_calls()
+        ringlet.attention(fp8, fp8, fp8)
+        ringlet.attention(x, x, x, quantize="always")
+    assert [(plan.backend.name, plan.backend_reads_8_bits) for plan in plans] == [
+        ("hopper", True)
+    ] * 2
 
     working = host.forward
     monkeypatch.setattr(host, "forward", lambda q, k, v, *rest: working(q, k, v.flip(1), *rest))
-    self_check._check.cache_clear()
-    prepare.cache_clear()
+    probe._verdicts.clear()
+    forget_prepared_calls()
     try:
         explanation = ringlet.explain(x, x, x)
         assert explanation.backend == "cudnn"
-        assert "fails its check" in explanation.passed_over["hopper"]
+        assert "is off by" in explanation.passed_over["hopper"]
         Case(device="cuda", dtype=torch.bfloat16, backward=False).check()
     finally:
-        self_check._check.cache_clear()
-        prepare.cache_clear()
+        probe._verdicts.clear()
+        forget_prepared_calls()

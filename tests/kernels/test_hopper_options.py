@@ -1,4 +1,4 @@
-"""The Hopper kernels' options and gradients, over walks with inner, edge and skipped steps."""
+"""The Hopper kernels' options and gradients, over ranges with inner, edge and skipped steps."""
 
 import math
 
@@ -72,7 +72,7 @@ def test_any_band(queries, keys, left, right, size, kv_heads, deterministic):
     ("option", "size"),
     [("causal", 128), ("key_mask", 128), ("packed", 128), ("sinks", 128), ("causal", 256)],
 )
-def test_more_tiles_than_multiprocessors(option, size):
+def test_more_tiles_than_sms(option, size):
     arguments = options_for(1500)[option] | {"heads": 48, "kv_heads": 24, "size": size}
     if option == "sinks":
         arguments["options"] = {"sinks": noise(48)}

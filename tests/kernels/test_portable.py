@@ -30,7 +30,7 @@ LONG = {
 
 
 @pytest.mark.parametrize("mask", LONG)
-def test_walks_with_interior_edge_and_skipped_tiles(mask):
+def test_ranges_with_interior_edge_and_skipped_tiles(mask):
     check(queries=401, heads=2, kv_heads=1, options=LONG[mask])
 
 

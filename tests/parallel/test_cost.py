@@ -8,8 +8,8 @@ import torch.distributed as dist
 import ringlet
 from ringlet import ContextParallelConfig as Config
 from ringlet.parallel.cost import Choice, Work, cheapest, choices, costs_by_rank
-from ringlet.parallel.nodes import measure_links
-from ringlet.parallel.speeds import Links
+from ringlet.parallel.speeds import Topology
+from ringlet.parallel.topology import measure_topology
 from tests.support.cases import noise
 
 SMALL = {"head_size": 8, "tokens": 43, "batch": 2, "element_size": 4}
@@ -39,7 +39,7 @@ def bytes_sent(work, choice):
         mock.patch.object(dist, "batch_isend_irecv", side_effect=noting),
     ):
         ringlet.attention(q, k, k, **options)
-    own = sharding._team.ulysses.rank
+    own = sharding._mesh.ulysses.rank
     total = sum(4 * (sum(args[3]) - args[3][own]) for args, _ in exchange.call_args_list)
     total += sum((len(args[0]) - 1) * args[1].nbytes for args, _ in gather.call_args_list)
     return total + sum(x.tensor.nbytes for x in transfers if x.op is dist.isend)
@@ -48,7 +48,7 @@ def bytes_sent(work, choice):
 @pytest.mark.parametrize("choice", choices(4), ids=str)
 @pytest.mark.parametrize("work", WORKS)
 def test_its_bytes_are_those_that_real_ranks_send(ranks, work, choice):
-    projected = [cost.sent for cost in costs_by_rank(work, choice, Links())]
+    projected = [cost.sent for cost in costs_by_rank(work, choice, Topology())]
     assert ranks(4).run(bytes_sent, work, choice) == projected
 
 
@@ -62,18 +62,18 @@ def test_its_bytes_are_those_that_real_ranks_send(ranks, work, choice):
 )
 def test_its_choice(heads, tokens, gpus, expected):
     work = Work(heads=heads, kv_heads=heads, head_size=128, tokens=tokens)
-    assert cheapest(work, gpus, Links()) == expected
+    assert cheapest(work, gpus, Topology()) == expected
 
 
 def choose():
-    return Config.auto(heads=1, tokens=10**7), Config.auto(), measure_links()
+    return Config.auto(heads=1, tokens=10**7), Config.auto(), measure_topology()
 
 
 def test_auto_measures_the_links_and_every_rank_chooses_the_same(ranks):
     first, *others = ranks(4).run(choose)
     assert others == [first] * 3
     assert first[0] == Config(4, 1) and first[1].ring_degree * first[1].ulysses_degree == 4
-    assert first[2].node_size == 4 and 0 < first[2].inside_node < Links().inside_node
+    assert first[2].node_size == 4 and 0 < first[2].inside_node < Topology().inside_node
 
 
 def test_auto_alone_and_on_bad_input():

@@ -9,19 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ringlet
-from ringlet.masks import band
-from ringlet.parallel.pieces import Pieces
+from ringlet.masks.band import band
 from ringlet.parallel.placement import runs_by_rank
-from ringlet.parallel.plan import make_plan
+from ringlet.parallel.schedule import make_schedule
 from tests.support import oracle
 from tests.support.cases import ALL_BACKENDS, Case, combine, each_option, noise, on
 from tests.support.threads import simulate
+from tests.support.watching import watching_attention
 
 
 def work_by_rank(tokens, order, ring, left=None):
     runs = runs_by_rank((tokens,), order, ring)
-    plans = [make_plan(band(tokens, tokens, 0, left, 0), runs, runs, r, 1) for r in range(ring)]
-    return [sum(p.block.area for step in plan.steps for p in step.pieces) for plan in plans]
+    schedules = [
+        make_schedule(band(tokens, tokens, 0, left, 0), runs, runs, r, 1) for r in range(ring)
+    ]
+    return [sum(p.block.area for step in x.steps for p in step.blocks) for x in schedules]
 
 
 @given(st.integers(1000, 200_000))
@@ -41,10 +43,10 @@ def test_zigzag_balances_causal_work(tokens):
     ],
 )
 def test_a_block_that_no_later_rank_needs_is_not_sent(options, blocks_sent):
-    def count(team):
+    def count(mesh):
         x = noise(1, 8, 1, 4)
-        ringlet.attention(x, x, x, sharding=ringlet.Sharding(team, 32), **options)
-        return team.ring.bytes_sent / (2 * x.nbytes)
+        ringlet.attention(x, x, x, sharding=ringlet.Sharding(mesh, 32), **options)
+        return mesh.ring.bytes_sent / (2 * x.nbytes)
 
     assert simulate(count, ring=4) == blocks_sent
 
@@ -52,18 +54,11 @@ def test_a_block_that_no_later_rank_needs_is_not_sent(options, blocks_sent):
 @pytest.mark.parametrize("option", ["causal", "window", "packed", "packed_cross"])
 @pytest.mark.parametrize("degrees", [(3, 1, "ring"), (2, 2, "ring"), (3, 1, "allgather")], ids=str)
 @pytest.mark.parametrize("place", [on("reference"), on("hopper")])
-def test_a_zigzag_step_is_one_call_of_our_kernels(place, degrees, option, monkeypatch):
-    calls_of, counts = Pieces._calls, []
-
-    def counted(*arguments):
-        calls = calls_of(*arguments)
-        counts.append(len(calls))
-        return calls
-
-    monkeypatch.setattr(Pieces, "_calls", counted)
+def test_a_zigzag_step_is_one_call_of_our_kernels(place, degrees, option):
     case = Case(**each_option(tokens=601)[option], **place, order="zigzag")
-    case.check(simulate(case.run, *degrees))
-    assert max(counts) == 1
+    with watching_attention() as plans:
+        case.check(simulate(case.run, *degrees))
+    assert max(len(step) for plan in plans for step in plan.calls) == 1
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -92,7 +92,7 @@ def check_gather_op(config):
     sharding = ringlet.Sharding(config, 7, "zigzag")
     x = sharding.split(noise(7, 3), 0).requires_grad_()
     report = torch.library.opcheck(
-        torch.ops.ringlet.gather, (x, sharding._team.name, [7], "zigzag")
+        torch.ops.ringlet.gather, (x, sharding._mesh.name, [7], "zigzag")
     )
     return set(report.values()), sharding.positions.tolist()
 

@@ -8,20 +8,24 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
+from ringlet.backends import probe
 from ringlet.backends.registry import BACKENDS
-from ringlet.backends.vendors import Hub, trial
-from ringlet.parallel.setup import prepare
+from ringlet.backends.vendors import Hub
+from ringlet.dispatch.prepared import forget_prepared_calls
 
 STANDINS = {
     **{name: name for name in ("flash2", "flash3", "flash4", "npu")},
     **{"flash_hub": "flash2", "_flash_3_hub": "flash3", "sage": "sage2", "sage_hub": "sage2"},
 }
+# `kernels` picks the variant for the build of torch, whether or not there is a GPU.
+_TORCH_BACKEND = "cuda" if torch.version.cuda else "cpu"
 
 
 def _hub_folder(folder, source, standin):
     """A kernel in the layout that the `kernels` library loads."""
-    build = folder / "build" / "torch-cpu"
+    build = folder / "build" / f"torch-{_TORCH_BACKEND}"
     build.mkdir(parents=True)
     line = f"from tests.standins import {standin} as {source.submodule}"
     whole = f"from tests.standins.{standin} import sageattn"
@@ -32,7 +36,7 @@ def _hub_folder(folder, source, standin):
         "version": source.version,
         "license": "MIT",
         "python-depends": [],
-        "backend": {"type": "cpu"},
+        "backend": {"type": _TORCH_BACKEND},
     }
     (build / "metadata.json").write_text(json.dumps(metadata))
     return f"{source.repository}={folder}"
@@ -45,8 +49,8 @@ def on_the_cpu(name):
 
     def forget():
         vars(backend).pop("module", None)
-        trial._verdicts.clear()
-        prepare.cache_clear()
+        probe._verdicts.clear()
+        forget_prepared_calls()
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "device_type", "cpu")

@@ -3,7 +3,6 @@
 import diffusers
 import torch
 import transformers
-from diffusers import FluxTransformer2DModel
 
 from tests.support.cases import noise
 
@@ -60,17 +59,6 @@ def tiny_pipeline(heads=4):
 
 def transformer():
     return tiny_pipeline(heads=3).transformer
-
-
-def full_size_transformer():
-    """FLUX.1-dev's architecture, with random bf16 weights on the GPU."""
-    torch.manual_seed(0)
-    with torch.device("meta"):
-        model = FluxTransformer2DModel(guidance_embeds=True).bfloat16()
-    for module in model.to_empty(device="cuda").modules():
-        if hasattr(module, "reset_parameters"):
-            module.reset_parameters()
-    return model.requires_grad_(False)
 
 
 def step_input(model, text=7, image=15, batch=2):

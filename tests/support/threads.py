@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ringlet.parallel.team import Team
+from ringlet.parallel.mesh import Mesh
 
 
-class QueueLink:
-    """Does what `Link` does. Like NCCL, it matches messages by their order alone."""
+class QueueCollectives:
+    """Does what `Collectives` does. Like NCCL, it matches messages by their order alone."""
 
     group = None
 
@@ -59,37 +59,39 @@ class QueueLink:
         return finish
 
 
-class QueueTeam(Team):
+class QueueMesh(Mesh):
     def connect_ring(self, device):
         """Queues need no connecting."""
 
 
 def simulate(function, ring=1, ulysses=1, rotate_method="ring"):
-    """Call `function(team)` on every rank. A team serves wherever a config does."""
+    """Call `function(mesh)` on every rank. A mesh serves wherever a config does."""
 
     def network(size):
         return [[queue.SimpleQueue() for _ in range(size)] for _ in range(size)]
 
     rings, groups = [network(ring) for _ in range(ulysses)], [network(ulysses) for _ in range(ring)]
-    teams = [
-        QueueTeam(QueueLink(r, rings[u]), QueueLink(u, groups[r]), rotate_method, None)
+    meshes = [
+        QueueMesh(
+            QueueCollectives(r, rings[u]), QueueCollectives(u, groups[r]), rotate_method, None
+        )
         for r in range(ring)
         for u in range(ulysses)
     ]
 
     lines = [line for grid in rings + groups for row in grid for line in row]
 
-    def run(team):
+    def run(mesh):
         # Autograd's one thread for each GPU would run the ranks in turn, and so deadlock.
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                return function(team)
+                return function(mesh)
         except Exception as error:  # Its peers would wait for it.
             for line in lines:
                 line.put(error)
             raise
 
-    with ThreadPoolExecutor(len(teams)) as threads:
-        results = list(threads.map(run, teams))
+    with ThreadPoolExecutor(len(meshes)) as threads:
+        results = list(threads.map(run, meshes))
     assert all(line.empty() for line in lines)
     return results

@@ -4,13 +4,18 @@ import contextlib
 
 import pytest
 
-from ringlet.parallel import executor
+from ringlet.dispatch.prepared import PreparedCall
 
 
 @contextlib.contextmanager
 def watching_attention():
-    """A list that gains each call's setup: its problem, its backend and so on."""
-    setups, prepare = [], executor.prepare
+    """A list that gains each call's plan: its problem, its backend and so on."""
+    plans, plan = [], PreparedCall.plan
+
+    def noting(*arguments):
+        plans.append(made := plan(*arguments))
+        return made
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "prepare", lambda *a: setups.append(prepare(*a)) or setups[-1])
-        yield setups
+        patch.setattr(PreparedCall, "plan", noting)
+        yield plans

@@ -16,13 +16,13 @@ from tests.support.decoders import batch, decoder, require, step
 
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_loss_and_gradients(family, kind, setups):
+def test_logits_loss_and_gradients(family, kind, plans):
     require(family, kind)
     logits, loss, gradients = step(decoder(family), *batch(kind))
     ours = step(decoder(family, "ringlet"), *batch(kind))
     torch.testing.assert_close(ours[:2], (logits, loss), rtol=0, atol=1e-5)
     assert oracle.relative_error(ours[2], gradients) < 1e-5
-    features = set().union(*(setup.problem.features for setup in setups))
+    features = set().union(*(plan.problem.features for plan in plans))
     assert "mask" not in features
     assert ("key_mask" in features, "packed" in features) == (kind == "padded", kind == "packed")
 
@@ -84,7 +84,7 @@ def test_importing_ringlet_first_is_enough_and_imports_no_transformers():
 @GPU
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_on_hopper(family, kind, setups, monkeypatch):
+def test_on_hopper(family, kind, plans, monkeypatch):
     require(family, kind)
     monkeypatch.setitem(decoders.FAMILIES[family], "head_dim", 64)
     given, real = batch(kind, 300)
@@ -94,7 +94,7 @@ def test_on_hopper(family, kind, setups, monkeypatch):
     plain = step(model, given, real.cuda())
     ringlet.set_attention_backend(model, "hopper")
     ours = step(model, given, real.cuda())
-    assert setups
+    assert plans
     for part in (0, 2):
         allowed = 2 * oracle.relative_error(plain[part], exact[part].double())
         assert oracle.relative_error(ours[part], exact[part].double()) < allowed

@@ -1,14 +1,14 @@
 """What a backend must provide to be run on one device and under every parallel strategy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..masks import Block
-from ..problem import Problem
+from ..kernels.common.call import Call
+from ..masks.band import Block
+from .problem import Problem
 
 # Each feature, and how a refusal names it.
 FEATURES = {
@@ -57,9 +57,9 @@ class Backend(ABC):
         return 0.0
 
     def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
-        """Whether `forward` takes this 8-bit input as it is. If not, it is widened first.
+        """Whether `forward` takes this 8-bit input as it is. If not, it is dequantized first.
 
-        FP8 q, k and v come with `call.descales`. int8 q and k are codes (see Note [Codes]).
+        FP8 q, k and v come with `call.descales`. For int8 q and k, see Note [Int8 rows].
         """
         return False
 
@@ -100,6 +100,22 @@ class MergingBackend(Backend):
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tensor
     ) -> None:
         """Merge this block into an fp32 output and LSE over other keys."""
+
+
+def accepted_by(backend: Backend, problem: Problem) -> Callable[[Block], bool]:
+    """`backend.accepts`, except that packed sequences outside a ring are never cut.
+
+    A kernel aligns a packed sequence's band with the sequence's end, which a cut would move.
+    """
+    is_whole = "packed" in problem.features and problem.ring_degree == 1
+    return (lambda block: True) if is_whole else backend.accepts
+
+
+def window_of(q: Tensor, k: Tensor, call: Call) -> tuple[int | None, int | None]:
+    """The call's band as FlashAttention states it: (left, right) of the bottom-right diagonal."""
+    diagonal = k.shape[1] - q.shape[1]
+    left = None if call.lo is None else diagonal - call.lo
+    return left, None if call.hi is None else call.hi - diagonal
 
 
 def why_no_nvidia_gpu() -> str | None:

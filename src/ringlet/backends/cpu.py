@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..problem import Problem
+from ..kernels.common.call import Call
 from .contract import Backend, Gradients, heads_first, why_not_value_size
+from .problem import Problem
 
 
 class Cpu(Backend):

@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..memory import aligned
-from ..problem import Problem
+from ..common.memory import aligned
+from ..kernels.common.call import Call
 from .contract import (
     Backend,
     Gradients,
@@ -17,6 +16,7 @@ from .contract import (
     why_not_deterministic,
     why_not_head_size,
 )
+from .problem import Problem
 
 # cuDNN has no kernel for one key, and a shard can be that short. Such a key is passed twice.
 # Two equal keys each get half the weight, and add log 2 to the LSE.

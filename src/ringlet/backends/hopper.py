@@ -7,12 +7,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..kernels import eight_bit
-from ..kernels.call import Call
-from ..masks import Block
-from ..problem import Problem
+from .. import quantization
+from ..kernels.common.call import Call
+from ..masks.band import Block
 from .contract import FEATURES, Gradients, MergingBackend, why_no_nvidia_gpu, why_not_ampere
-from .self_check import why_untrusted
+from .probe import probe
+from .problem import Problem
+
+_ADVICE = "that is on this version of Triton, so run `pip install triton==3.6.0`"
 
 
 class Hopper(MergingBackend):
@@ -40,7 +42,7 @@ class Hopper(MergingBackend):
         for size in (problem.head_size, problem.value_size):
             if size % 8 or size > 256:
                 return f"it takes head sizes that are multiples of 8 up to 256, not {size}"
-        return None if _host().TESTED_ON_GPU else why_untrusted(self, problem)
+        return None if _host().TESTED_ON_GPU else probe(self, problem, _ADVICE)
 
     def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
         if dtype == torch.int8:  # Beyond these limits it gains nothing.
@@ -48,7 +50,7 @@ class Hopper(MergingBackend):
             fits = simple and max(problem.head_size, problem.value_size) <= 128
         else:
             fits = problem.head_size % 16 == 0
-        return fits and (_host().TESTED_ON_GPU or not why_untrusted(self, problem, dtype))
+        return fits and (_host().TESTED_ON_GPU or not probe(self, problem, _ADVICE, dtype))
 
     def accepts(self, block: Block) -> bool:
         return True
@@ -75,9 +77,9 @@ class Hopper(MergingBackend):
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     if call.descales is not None:
-        v = eight_bit.times(v, call.descales.v, torch.bfloat16)
+        v = quantization.descale(v, call.descales.v, torch.bfloat16)
     elif k.dtype == torch.int8 and not call.keys_are_grouped:
-        k = eight_bit.regroup(k)
+        k = quantization.regroup(k)
     return q, k, v
 
 

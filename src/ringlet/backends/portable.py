@@ -7,10 +7,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..masks import Block
-from ..problem import Problem
+from ..kernels.common.call import Call
+from ..masks.band import Block
 from .contract import FEATURES, Backend, Gradients, why_not_ampere
+from .problem import Problem
 
 
 class Portable(Backend):

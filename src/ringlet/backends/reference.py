@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..masks import Block
-from ..memory import broadcast_part, part, wide
+from ..common.memory import broadcast_part, part, wide
+from ..kernels.common.call import Call
+from ..masks.band import Block
 from .contract import FEATURES, Backend, Gradients
 
 _TILE = 512

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..errors import UnsupportedError
-from ..problem import Problem
+from ..common.errors import UnsupportedError
 from .contract import FEATURES, Backend
 from .cpu import Cpu
 from .cudnn import Cudnn
 from .hopper import Hopper
 from .portable import Portable
+from .problem import Problem
 from .reference import Reference
 from .torch_efficient import TorchEfficient
 from .torch_flash import TorchFlash
@@ -113,6 +113,31 @@ def _by_speed(problem: Problem) -> list[Backend]:
     return sorted(_EXACT, key=lambda backend: backend.name not in first)
 
 
+def size_class(name: str, problem: Problem) -> tuple[object, ...]:
+    """All of a problem's sizes on which `choose` depends, for the backend of this canonical name.
+
+    The built-in backends and rules compare lengths only with each other and with powers of two.
+    A registered backend may look at anything.
+    """
+    queries, keys = problem.queries, problem.keys
+    common = (
+        problem.features,
+        problem.heads,
+        problem.kv_heads,
+        problem.head_size,
+        problem.value_size,
+    )
+    if name != "auto" and name not in BUILT_IN:
+        return *common, problem.batch, queries, keys
+    octaves = (
+        queries.bit_length(),
+        (queries - 1).bit_length(),
+        keys.bit_length(),
+        (keys - 1).bit_length(),
+    )
+    return common, octaves, queries == keys
+
+
 def choose(name: str, problem: Problem) -> Backend:
     name = canonical(name)
     if name == "auto":
@@ -147,6 +172,13 @@ def require(name: str, argument: str = "backend") -> None:
             raise UnsupportedError(
                 f"{argument} {name} is missing: {reason}. Or use {argument} auto."
             )
+
+
+def loaded(name: str) -> str:
+    """The canonical name, for a model to hold. As in diffusers, a vendor's kernel loads now."""
+    if isinstance(BACKENDS.get(canonical(name)), Vendor):
+        require(name)
+    return canonical(name)
 
 
 def explain_choice(name: str, problem: Problem) -> Explanation:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..memory import aligned, wide
-from ..problem import Problem
+from ..common.memory import aligned, wide
+from ..kernels.common.call import Call
 from .contract import (
     Backend,
     Gradients,
@@ -14,6 +13,7 @@ from .contract import (
     why_not_ampere,
     why_not_deterministic,
 )
+from .problem import Problem
 
 
 class TorchEfficient(Backend):

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..masks import Block
-from ..memory import aligned
-from ..problem import Problem
+from ..common.memory import aligned
+from ..kernels.common.call import Call
+from ..masks.band import Block
 from .contract import (
     Backend,
     Gradients,
@@ -16,7 +15,9 @@ from .contract import (
     why_not_ampere,
     why_not_deterministic,
     why_not_head_size,
+    window_of,
 )
+from .problem import Problem
 
 
 class TorchFlash(Backend):
@@ -45,7 +46,7 @@ class TorchFlash(Backend):
         return block.hi - diagonal < len(block.keys)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        out, lse, *_ = torch.ops.aten._flash_attention_forward.default(
             *map(aligned, (q, k, v)), return_debug_mask=False, **_options(q, k, call)
         )
         return out, lse
@@ -54,7 +55,7 @@ class TorchFlash(Backend):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
         no_seed = q.new_empty(2, dtype=torch.uint64)
-        dq, dk, dv = torch.ops.aten._flash_attention_backward(
+        dq, dk, dv = torch.ops.aten._flash_attention_backward.default(
             *map(aligned, (dout, q, k, v, out)),
             lse.contiguous(),
             rng_state=no_seed,
@@ -65,15 +66,15 @@ class TorchFlash(Backend):
 
 
 def _options(q: Tensor, k: Tensor, call: Call) -> dict[str, Any]:
-    diagonal = k.shape[1] - q.shape[1]
+    left, right = window_of(q, k, call)
     return {
         "cum_seq_q": None,
         "cum_seq_k": None,
         "max_q": q.shape[1],
         "max_k": k.shape[1],
         "dropout_p": 0.0,
-        "is_causal": call.lo is None and call.hi == diagonal,
+        "is_causal": left is None and right == 0,
         "scale": call.scale,
-        "window_size_left": -1 if call.lo is None else diagonal - call.lo,
-        "window_size_right": -1 if call.hi is None else call.hi - diagonal,
+        "window_size_left": -1 if left is None else left,
+        "window_size_right": -1 if right is None else right,
     }

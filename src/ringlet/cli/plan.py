@@ -9,8 +9,8 @@ from rich.table import Table
 from typer import Argument, Option
 
 from ..parallel.cost import Choice, Work, cheapest, choices, cost_of
-from ..parallel.nodes import measure_links
-from ..parallel.speeds import Links
+from ..parallel.speeds import Topology
+from ..parallel.topology import measure_topology
 from .bench.workloads import parse
 from .devices import join_ranks, take_device
 
@@ -50,30 +50,31 @@ def plan(
     work = replace(
         work, causal=causal or work.causal, window=work.window if window is None else window
     )
-    links, sources = Links(), dict.fromkeys(("inside_node", "between_nodes"), "assumed")
+    topology, sources = Topology(), dict.fromkeys(("inside_node", "between_nodes"), "assumed")
     if dist.is_torchelastic_launched():
         join_ranks(take_device())
-        links, ranks, rank = measure_links(), dist.get_world_size(), dist.get_rank()
+        topology, ranks, rank = measure_topology(), dist.get_world_size(), dist.get_rank()
         dist.destroy_process_group()
         if rank:
             return
         gpus = gpus or [ranks]
-        exist = {"inside_node": links.node_size > 1, "between_nodes": ranks > links.node_size}
+        exist = {"inside_node": topology.node_size > 1, "between_nodes": ranks > topology.node_size}
         sources |= {name: "measured" for name in exist if exist[name]}
-    links = Links(
-        inside_node * 1e9 if inside_node else links.inside_node,
-        between_nodes * 1e9 if between_nodes else links.between_nodes,
-        node_size or links.node_size,
+    topology = Topology(
+        inside_node * 1e9 if inside_node else topology.inside_node,
+        between_nodes * 1e9 if between_nodes else topology.between_nodes,
+        node_size or topology.node_size,
     )
     given = {"inside_node": inside_node, "between_nodes": between_nodes}
     sources |= {name: "given" for name in given if given[name]}
 
     console = Console(markup=False, highlight=False)
     console.print(
-        f"A projection for H100s in bf16, {links.node_size} to a node. A GPU sends "
-        f"{links.inside_node / 1e9:.3g} GB/s inside its node ({sources['inside_node']}) and "
-        f"{links.between_nodes / 1e9:.3g} GB/s to another ({sources['between_nodes']}). Compute, "
-        "bytes and memory are the busiest rank's, in one layer's attention. * is what auto() picks."
+        f"A projection for H100s in bf16, {topology.node_size} to a node. A GPU sends "
+        f"{topology.inside_node / 1e9:.3g} GB/s inside its node ({sources['inside_node']}) and "
+        f"{topology.between_nodes / 1e9:.3g} GB/s to another ({sources['between_nodes']}). "
+        "Compute, bytes and memory are the busiest rank's, in one layer's attention. "
+        "* is what auto() picks."
     )
     table = Table(box=None)
     for heading in (
@@ -88,11 +89,11 @@ def plan(
         "gain",
     ):
         table.add_column(heading, justify="right")
-    alone = cost_of(work, Choice(1, 1), links).seconds
+    alone = cost_of(work, Choice(1, 1), topology).seconds
     for ranks in gpus or (1, 2, 4, 8, 16, 32, 64):
-        best = cheapest(work, ranks, links)
+        best = cheapest(work, ranks, topology)
         for choice in choices(ranks):
-            cost = cost_of(work, choice, links)
+            cost = cost_of(work, choice, topology)
             table.add_row(
                 f"{'* ' * (choice == best)}{ranks}",
                 str(choice.ring),

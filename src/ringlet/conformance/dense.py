@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.dropout import Dropout, threshold_for
+from ..kernels.common.dropout import Dropout, threshold_for
 
 
 def visibility(queries: int, keys: int, options: dict[str, Any]) -> Tensor:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import normalize
 from ..backends import registry
-from ..errors import UnsupportedError
-from ..functional import attention
-from ..memory import swap_layout
+from ..common.errors import UnsupportedError
+from ..common.memory import swap_layout
+from ..dispatch.arguments import normalize
+from ..dispatch.calls import attention
+from ..dispatch.prepared import prepare, shapes_of
 from ..parallel.config import ContextParallelConfig
 from ..parallel.sharding import Sharding
-from ..problem import FP8, describe, specs_of
+from ..quantization import FP8
 from . import dense
 from .cases import HEADS, Case, all_cases, noise
 
@@ -179,7 +180,7 @@ class _Trial:
 def _error_bound(qkv: list[Tensor], options: dict[str, Any]) -> float:
     defaults: dict[str, Any] = {"scale": None, "causal": False, "dropout_p": 0.0, "mask": None}
     inputs, normalized = normalize(qkv[0], qkv[1], qkv[2], **defaults | options)
-    problem = describe(specs_of(inputs), normalized)[0]
+    problem = prepare(inputs, normalized).describe(shapes_of(inputs))[0]
     return registry.choose(normalized.backend, problem).error_bound(problem)
 
 

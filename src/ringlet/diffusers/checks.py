@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import UnsupportedError
+from ..common.errors import UnsupportedError
 from . import internals
 from .plans.model_plan import INFERRED, ModelPlan, exists, modules_at, queries_and_keys
 

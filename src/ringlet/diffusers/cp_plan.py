@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..parallel.mesh import Mesh
 from ..parallel.placement import count, runs_by_rank
-from ..parallel.team import Team
 from .plans import author_of_forward
 from .plans.model_plan import INFERRED, RESULT, ModelPlan
 
@@ -50,23 +50,23 @@ def _items(rules: Any) -> list[tuple[str, Any]]:
     return [(f".{item}", rule) for item, rule in enumerate(rules) if rule is not None]
 
 
-def infer_lengths(team: Team, split: list[int], shard: Tensor, dim: int) -> tuple[int, ...]:
+def infer_lengths(mesh: Mesh, split: list[int], shard: Tensor, dim: int) -> tuple[int, ...]:
     """Lengths that give every rank a shard of the size that it has.
 
     Their order is unknown, and attention without positions doesn't depend on it. Keys that every
     rank holds whole are taken for shards too, which repeats each key and changes no average.
     """
-    if all(length % team.size == 0 for length in split):
-        return (shard.shape[dim] * team.size,)
-    return _ask_ranks(team, split, shard.shape[dim], shard.device)
+    if all(length % mesh.size == 0 for length in split):
+        return (shard.shape[dim] * mesh.size,)
+    return _ask_ranks(mesh, split, shard.shape[dim], shard.device)
 
 
 @torch.compiler.disable
-def _ask_ranks(team: Team, split: list[int], size: int, device: torch.device) -> tuple[int, ...]:
-    sizes = team.gather_all(torch.tensor([size], device=device)).flatten().tolist()
+def _ask_ranks(mesh: Mesh, split: list[int], size: int, device: torch.device) -> tuple[int, ...]:
+    sizes = mesh.gather_all(torch.tensor([size], device=device)).flatten().tolist()
     options = [(sum(sizes),), *combinations(split, 2), *combinations(split, 3)]
     for lengths in options:
-        if list(map(count, runs_by_rank(lengths, "contiguous", team.size))) == sizes:
+        if list(map(count, runs_by_rank(lengths, "contiguous", mesh.size))) == sizes:
             return lengths
     raise ValueError(
         f"The ranks hold {sizes} tokens, which aren't shards of the lengths {split} that the plan "

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..arguments import normalize, quantize_mode
 from ..backends.registry import canonical
-from ..errors import UnsupportedError
-from ..functional import run
+from ..common.errors import UnsupportedError
+from ..dispatch.arguments import normalize, quantize_mode
+from ..dispatch.calls import run
+from ..dispatch.sdpa import as_key_mask
 from ..parallel.sharding import Sharding
-from ..sdpa import as_key_mask
 from . import internals
 from .plans.model_plan import INFERRED
 from .streams import Streams, key_mask_of

@@ -3,12 +3,11 @@
 import functools
 from typing import Any
 
-from .. import models
-from ..backends.registry import BACKENDS
-from ..errors import UnsupportedError
-from ..parallel.config import ContextParallelConfig, ParallelConfig
-from . import internals
-from .harness import harness_of
+from ..backends.registry import BACKENDS, loaded
+from ..common.errors import UnsupportedError
+from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
+from . import internals, models
+from .model_hooks import hooks_of
 
 
 def install() -> None:
@@ -20,7 +19,7 @@ def install() -> None:
     def enable_parallelism(self: Any, *, config: Any, **options: Any) -> None:
         inner = getattr(config, "context_parallel_config", config)
         if not isinstance(config, ParallelConfig) and not isinstance(inner, ContextParallelConfig):
-            if harness_of(self):
+            if hooks_of(self):
                 raise ValueError(
                     "config is diffusers' own, but the model runs on Ringlet. Call "
                     "ringlet.disable_parallelism(model) and model.reset_attention_backend() first."
@@ -31,28 +30,28 @@ def install() -> None:
         for name, value in options.items():
             if value is not None:
                 raise UnsupportedError(f"Ringlet doesn't take {name} yet. Leave it out.")
-        return models.enable_parallelism(self, inner or config, plan=plan)
+        return models.enable_parallelism(self, unwrap(inner or config), plan)
 
     @functools.wraps(stock_set)
     def set_attention_backend(self: Any, backend: str) -> None:
-        harness = harness_of(self)
+        hooks = hooks_of(self)
         only_ours = backend in ("auto", *BACKENDS) and not internals.knows(backend)
-        if only_ours or (harness and harness.parallel):
+        if only_ours or (hooks and hooks.parallel):
             name = backend if backend in BACKENDS else backend.lower()
-            return models.set_attention_backend(self, name)
-        if harness is None:
+            return models.set_attention_backend(self, loaded(name))
+        if hooks is None:
             return stock_set(self, backend)
-        with harness.removed():  # If diffusers refuses the name, the model stays as it was.
+        with hooks.removed():  # If diffusers refuses the name, the model stays as it was.
             stock_set(self, backend)
-        return harness.remove()
+        return hooks.remove()
 
     @functools.wraps(stock_reset)
     def reset_attention_backend(self: Any) -> None:
-        if harness := harness_of(self):
-            harness.remove()
+        if hooks := hooks_of(self):
+            hooks.remove()
         stock_reset(self)
-        if harness and harness.parallel:
-            harness.install(harness.streams.team, None)
+        if hooks and hooks.parallel:
+            hooks.install(hooks.streams.mesh, None)
 
     mixin.enable_parallelism = enable_parallelism
     mixin.set_attention_backend = set_attention_backend

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import UnsupportedError
+from ..common.errors import UnsupportedError
 
 try:
     import diffusers

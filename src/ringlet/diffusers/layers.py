@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..errors import UnsupportedError
+from ..common.errors import UnsupportedError
 from . import internals
 from .checks import check_processor
 from .dispatch import Site, as_ours

@@ -8,7 +8,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..errors import UnsupportedError
+from ..common.errors import UnsupportedError
 
 
 @functools.cache

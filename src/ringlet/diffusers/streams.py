@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
-from ..parallel.team import Team
 from .cp_plan import infer_lengths
 from .plans.model_plan import (
     INFERRED,
@@ -39,8 +39,8 @@ class _Edit(NamedTuple):
 
 
 class Streams:
-    def __init__(self, model: nn.Module, plan: ModelPlan, team: Team) -> None:
-        self.team, self.step = team, Step({}, {})
+    def __init__(self, model: nn.Module, plan: ModelPlan, mesh: Mesh) -> None:
+        self.mesh, self.step = mesh, Step({}, {})
         self._plan = plan
         self._edits: dict[str, list[_Edit]] = {}  # by the module's path
         for gathers, tables in enumerate((plan.split, plan.gather)):
@@ -79,16 +79,16 @@ class Streams:
         """Of these streams, each split and then joined, as `shard` is."""
         known = self.step.lengths
         if streams == (INFERRED,):
-            return Sharding(self.team, infer_lengths(self.team, list(known.values()), shard, dim))
+            return Sharding(self.mesh, infer_lengths(self.mesh, list(known.values()), shard, dim))
         if missing := [stream for stream in streams if stream not in known]:
             raise RuntimeError(
                 f"The stream {missing[0]!r} hasn't been split. Pass its tokens, and call a "
                 "parallel model as model(...), not by its forward."
             )
         lengths = tuple([self._padded_length(stream) for stream in streams])
-        if all(n < self.team.size for n in lengths):
+        if all(n < self.mesh.size for n in lengths):
             raise self._too_few(" + ".join(streams), sum(lengths))
-        return Sharding(self.team, lengths)
+        return Sharding(self.mesh, lengths)
 
     def _edit_input(
         self, edits: list[_Edit], parameters: list[str], module: nn.Module, args: Any, kwargs: Any
@@ -138,24 +138,24 @@ class Streams:
                 visible = self.step.padding.get((edit.stream,), visible)[:, :length]
                 self.step.padding[edit.stream,] = F.pad(visible, (0, extra), value=False)
             x = F.pad(x.movedim(dim, -1), (0, extra)).movedim(-1, dim)
-        elif length < self.team.size and edit.stream not in self._plan.may_be_empty:
+        elif length < self.mesh.size and edit.stream not in self._plan.may_be_empty:
             raise self._too_few(edit.stream, length)
-        return Sharding(self.team, length + extra).split(x, dim)
+        return Sharding(self.mesh, length + extra).split(x, dim)
 
     def _padded_length(self, stream: str) -> int:
-        least = self.team.size if stream in self._plan.may_be_padded else 0
+        least = self.mesh.size if stream in self._plan.may_be_padded else 0
         return max(self.step.lengths[stream], least)
 
     def _count_here(self, edit: _Edit, count: int) -> int:
         """How many of the stream's first or last `count` tokens this rank holds."""
-        sharding = Sharding(self.team, self.step.lengths[edit.stream])
+        sharding = Sharding(self.mesh, self.step.lengths[edit.stream])
         [(start, stop)] = sharding._bounds
         reach = count - start if edit.dim == "first" else count - (sharding.length - stop)
         return min(max(reach, 0), stop - start)
 
     def _too_few(self, stream: str, length: int) -> ValueError:
         return ValueError(
-            f"The {stream} has {length} tokens, too few for {self.team.size} ranks. "
+            f"The {stream} has {length} tokens, too few for {self.mesh.size} ranks. "
             "Use lower degrees, or a longer input."
         )
 

@@ -1,1 +1,1 @@
-"""Context parallelism. One device is the case in which both degrees are 1."""
+"""Context parallelism: which rank holds what, and the exchanges between ranks."""

@@ -8,7 +8,13 @@ import json
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+from ..common.errors import UnsupportedError
+
+# So that a program that catches one of these does so on every rank.
+_FAULTS = {kind.__name__: kind for kind in (ValueError, UnsupportedError, torch.OutOfMemoryError)}
 
 
 class Agreement:
@@ -19,19 +25,20 @@ class Agreement:
         self._agreed: set[str] = set()
 
     def check(
-        self, fields: dict[str, Any], fault: str | None = None, remember: bool = True
+        self, fields: dict[str, Any], fault: Exception | None = None, remember: bool = True
     ) -> None:
         ours = {name: str(value) for name, value in fields.items()}
-        note = json.dumps({"fields": ours, "fault": fault})
+        note = json.dumps({"fields": ours, "fault": fault and [type(fault).__name__, str(fault)]})
         if note in self._agreed:
             return
         self._post(note)
         if fault:
-            raise ValueError(fault)
+            raise fault
         notes = self._collect(ours)
         for rank, theirs in notes.items():
             if theirs["fault"]:
-                raise ValueError(f"Rank {rank} refused the call: {theirs['fault']}")
+                kind, message = theirs["fault"]
+                raise _FAULTS.get(kind, RuntimeError)(f"Rank {rank} refused the call: {message}")
         for name in ours:
             values = {rank: theirs["fields"].get(name) for rank, theirs in notes.items()}
             if len(set(values.values())) > 1:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch.distributed as dist
 
 from .cost import Work, cheapest
-from .nodes import measure_links
+from .topology import measure_topology
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -69,7 +69,7 @@ class ContextParallelConfig:
         kv_heads = heads if kv_heads is None else kv_heads
         shape: dict[str, Any] = {"head_size": head_size, "tokens": tokens, "batch": batch}
         work = Work(heads=heads, kv_heads=kv_heads, causal=causal, window=window, **shape)
-        return cls(*cheapest(work, ranks, measure_links())) if ranks > 1 else cls()
+        return cls(*cheapest(work, ranks, measure_topology())) if ranks > 1 else cls()
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
-"""What each choice of degrees costs in one forward: arithmetic on the plans that would run."""
+"""What each choice of degrees costs in one forward: arithmetic on the schedules that would run."""
 
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..masks import band
+from ..masks.band import band
 from . import speeds
 from .placement import balanced_order, count, runs_by_rank, split_heads
-from .plan import Plan, make_plan
-from .speeds import Links
+from .schedule import Schedule, make_schedule
+from .speeds import Topology
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,36 +58,44 @@ def choices(ranks: int) -> list[Choice]:
     return [Choice(ring, ranks // ring) for ring in rings] + gathering
 
 
-def cheapest(work: Work, ranks: int, links: Links) -> Choice:
+def cheapest(work: Work, ranks: int, topology: Topology) -> Choice:
     """Not allgather, whose memory grows with the whole length: that is the user's to choose."""
     rings = [choice for choice in choices(ranks) if choice.rotate_method == "ring"]
-    return min(rings, key=lambda choice: cost_of(work, choice, links).seconds)
+    return min(rings, key=lambda choice: cost_of(work, choice, topology).seconds)
 
 
 @functools.lru_cache(maxsize=256)
-def cost_of(work: Work, choice: Choice, links: Links) -> Cost:
-    return Cost._make(map(max, zip(*costs_by_rank(work, choice, links), strict=True)))
+def cost_of(work: Work, choice: Choice, topology: Topology) -> Cost:
+    return Cost._make(map(max, zip(*costs_by_rank(work, choice, topology), strict=True)))
 
 
-def costs_by_rank(work: Work, choice: Choice, links: Links) -> list[Cost]:
+def costs_by_rank(work: Work, choice: Choice, topology: Topology) -> list[Cost]:
     ranks = choice.ring * choice.ulysses
     order = balanced_order(choice.ring, work.causal, work.window)
     runs = runs_by_rank((work.tokens,), order, ranks)
     visible = band(work.tokens, work.tokens, 0, work.window, 0 if work.causal else None)
     gathers = choice.rotate_method == "allgather"
-    if ranks <= links.node_size:
-        links = links._replace(between_nodes=links.inside_node)
+    if ranks <= topology.node_size:
+        topology = topology._replace(between_nodes=topology.inside_node)
     costs = []
     for ring_rank in range(choice.ring):
-        plan = make_plan(visible, runs, runs, ring_rank, choice.ulysses, allgather=gathers)
-        pairs = [sum(piece.block.area for piece in step.pieces) for step in plan.steps]
+        schedule = make_schedule(visible, runs, runs, ring_rank, choice.ulysses, allgather=gathers)
+        pairs = [sum(each.block.area for each in step.blocks) for step in schedule.steps]
         places = range(choice.ulysses)
-        costs += [_cost(work, choice, links, plan, pairs, ring_rank, place) for place in places]
+        costs += [
+            _cost(work, choice, topology, schedule, pairs, ring_rank, place) for place in places
+        ]
     return costs
 
 
 def _cost(
-    work: Work, choice: Choice, links: Links, plan: Plan, pairs: list[int], rank: int, place: int
+    work: Work,
+    choice: Choice,
+    topology: Topology,
+    schedule: Schedule,
+    pairs: list[int],
+    rank: int,
+    place: int,
 ) -> Cost:
     """Of the rank at `rank` in its ring, and at `place` in its Ulysses group."""
     ring, ulysses, method = choice
@@ -95,17 +103,17 @@ def _cost(
         list(map(len, side)) for side in split_heads(work.heads, work.kv_heads, ulysses, True)
     )
     per_head = work.batch * work.head_size * work.element_size  # bytes for each token
-    own, pooled = plan.query_pool.counts[place], count(plan.query_pool.runs)
+    own, pooled = schedule.query_pool.counts[place], count(schedule.query_pool.runs)
     qkv = [(q + 2 * kv) * per_head for q, kv in zip(heads, kv_heads, strict=True)]
     out, kv = heads[place] * per_head, 2 * kv_heads[place] * per_head
     exchanged = own * (sum(qkv) - qkv[place]) + (pooled - own) * out
 
-    blocks = plan.all_keys.counts
+    blocks = schedule.all_keys.counts
     if method == "allgather":
         rotated, held = [(ring - 1) * max(blocks) * kv], (ring + 1) * max(blocks) * kv
     else:
         owners = [(rank - hop) % ring for hop in range(ring)]
-        rotated = [blocks[x] * kv * (plan.hops[x] > hop) for hop, x in enumerate(owners)]
+        rotated = [blocks[x] * kv * (schedule.hops[x] > hop) for hop, x in enumerate(owners)]
         alive = 1 if (ring, ulysses) == (2, 1) else 2  # Its own block is k and v themselves.
         held = alive * max(blocks) * kv + pooled * out * 4 // work.element_size if ring > 1 else 0
     memory = pooled * out + held + (ulysses > 1) * (own * sum(qkv) + pooled * qkv[place])
@@ -113,17 +121,17 @@ def _cost(
     operations = [4 * work.batch * heads[place] * work.head_size * n for n in pairs]
     computing = [n / speeds.ATTENTION_FLOPS for n in operations]
     if method == "allgather":
-        compute = computing[0] + rotated[0] / links.between_nodes + speeds.TRANSFER_SECONDS
+        compute = computing[0] + rotated[0] / topology.between_nodes + speeds.TRANSFER_SECONDS
     else:
         compute = (ring - 1) * speeds.KERNEL_SECONDS
         for step, size in zip(computing, rotated, strict=True):
             step, passing = (
-                speeds.beside_transfer(step, size, links.between_nodes) if size else (step, 0)
+                speeds.beside_transfer(step, size, topology.between_nodes) if size else (step, 0)
             )
             compute += max(step, passing and passing + speeds.TRANSFER_SECONDS)
     seconds = compute + speeds.KERNEL_SECONDS
     if ulysses > 1:
-        demand, groups = (compute, exchanged, links.among(ulysses)), 1
+        demand, groups = (compute, exchanged, topology.among(ulysses)), 1
         if ring == 1 and work.kv_heads % ulysses == 0:
             groups = speeds.best_groups(*demand, kv_heads[place])
         seconds = speeds.ulysses_seconds(*demand, groups)

@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-from ..memory import is_capturing
-from .team import TEAMS, Team
+from ..common.memory import is_capturing
+from .mesh import MESHES, Mesh
 
 # Text encoders on different GPUs may round differently. Other noise or text differs by about 1.
 _TOLERANCE = 0.02
 
 
-def check_same_input(team: Team, tensors: dict[str, Tensor]) -> Tensor:
+def check_same_input(mesh: Mesh, tensors: dict[str, Tensor]) -> Tensor:
     """Raise on every rank if `tensors` differ between them, and otherwise return 1.
 
     A CUDA graph can't raise, so there the result is NaN. Multiply some input by it, which also
     keeps the compiler from dropping the check.
     """
-    return _verdict([x.detach() for x in tensors.values()], ",".join(tensors), team.name)
+    return _verdict([x.detach() for x in tensors.values()], ",".join(tensors), mesh.name)
 
 
 def _digest(x: Tensor) -> Tensor:
@@ -27,16 +27,16 @@ def _digest(x: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("ringlet::same_input", mutates_args=())
-def _verdict(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
-    team, device = TEAMS[team_name], tensors[0].device
+def _verdict(tensors: list[Tensor], names: str, mesh_name: str) -> Tensor:
+    mesh, device = MESHES[mesh_name], tensors[0].device
     named = dict(zip(names.split(","), tensors, strict=True))
     shapes = {name: (list(x.shape), x.dtype) for name, x in named.items()}
-    team.agree({"operation": "a model's forward", "the inputs": names, **shapes})
-    if not team.has_peers:
+    mesh.agree({"operation": "a model's forward", "the inputs": names, **shapes})
+    if not mesh.has_peers:
         return torch.ones((), device=device)
 
     digests = [_digest(x) for x in tensors]
-    everyone = team.gather_all(torch.cat([digest.to(device) for digest in digests]))
+    everyone = mesh.gather_all(torch.cat([digest.to(device) for digest in digests]))
     tolerances = [_TOLERANCE * (x.is_floating_point() or x.is_complex()) for x in tensors]
     by_tensor = everyone.split([len(digest) for digest in digests], 1)
     differs = torch.stack(
@@ -56,5 +56,5 @@ def _verdict(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
 
 
 @_verdict.register_fake
-def _(tensors: list[Tensor], names: str, team_name: str) -> Tensor:
+def _(tensors: list[Tensor], names: str, mesh_name: str) -> Tensor:
     return tensors[0].new_empty((), dtype=torch.float32)

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from .config import ContextParallelConfig, ParallelConfig, unwrap
 from .exchange import gather_tokens, sum_tokens
+from .mesh import MESHES, Mesh, mesh_for
 from .placement import Pool, bounds_of, pool, runs_by_rank
-from .setup import shard_fault
-from .team import TEAMS, Team, team_for
 
 
 class Sharding:
@@ -23,7 +22,7 @@ class Sharding:
 
     def __init__(
         self,
-        config: ContextParallelConfig | ParallelConfig | Team,
+        config: ContextParallelConfig | ParallelConfig | Mesh,
         length: int | Sequence[int],
         order: str = "contiguous",
     ) -> None:
@@ -35,14 +34,14 @@ class Sharding:
             raise ValueError(f"length is {length}. It must be 0 or more.")
         if order not in ("contiguous", "zigzag"):
             raise ValueError(f"order is {order!r}. Use 'contiguous' or 'zigzag'.")
-        self._team = config if isinstance(config, Team) else team_for(unwrap(config))
-        self._bounds = bounds_of(self._lengths, order, self._team.rank, self._team.size)
+        self._mesh = config if isinstance(config, Mesh) else mesh_for(unwrap(config))
+        self._bounds = bounds_of(self._lengths, order, self._mesh.rank, self._mesh.size)
         self.order = order
         self.length = sum(self._lengths)
         self.local_length = sum([stop - start for start, stop in self._bounds])
 
     def __repr__(self) -> str:
-        place = f"rank {self._team.rank} of {self._team.size}"
+        place = f"rank {self._mesh.rank} of {self._mesh.size}"
         return f"Sharding(length={self.length}, order={self.order!r}, {place})"
 
     @property
@@ -65,45 +64,54 @@ class Sharding:
         Its backward sums over the ranks. So if each rank computes the same loss from the result,
         the average of their parameter gradients is the one-device gradient.
         """
-        if self._team.size == 1:
+        if self._mesh.size == 1:
             return self.split(x, dim)
-        whole = _gather(x.movedim(dim, 0), self._team.name, list(self._lengths), self.order)
+        whole = _gather(x.movedim(dim, 0), self._mesh.name, list(self._lengths), self.order)
         return whole.movedim(0, dim).contiguous()
 
 
+def shard_fault(name: str, tokens: int, expected: int, mesh: Mesh) -> ValueError | None:
+    if tokens == expected:
+        return None
+    return ValueError(
+        f"{name} has length {tokens}, but `sharding` gives rank {mesh.rank} of {mesh.size} a shard "
+        f"of length {expected}. Make the shard with `sharding.split`."
+    )
+
+
 @functools.lru_cache(maxsize=256)
-def _pools(team: Team, lengths: tuple[int, ...], order: str) -> tuple[Pool, Pool]:
+def _pools(mesh: Mesh, lengths: tuple[int, ...], order: str) -> tuple[Pool, Pool]:
     """Those of this rank's Ulysses group, and of the ring."""
-    runs, degree = runs_by_rank(lengths, order, team.size), team.ulysses.size
-    groups = [pool(runs[first : first + degree], True) for first in range(0, team.size, degree)]
-    return groups[team.ring.rank], pool([group.runs for group in groups], True)
+    runs, degree = runs_by_rank(lengths, order, mesh.size), mesh.ulysses.size
+    groups = [pool(runs[first : first + degree], True) for first in range(0, mesh.size, degree)]
+    return groups[mesh.ring.rank], pool([group.runs for group in groups], True)
 
 
 @torch.library.custom_op("ringlet::gather", mutates_args=())
-def _gather(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
-    team = TEAMS[team_name]
-    group, ring = _pools(team, tuple(lengths), order)
+def _gather(x: Tensor, mesh_name: str, lengths: list[int], order: str) -> Tensor:
+    mesh = MESHES[mesh_name]
+    group, ring = _pools(mesh, tuple(lengths), order)
     fields = {"dtype": x.dtype, "other sizes": x.shape[1:], "length": lengths, "order": order}
-    fault = shard_fault("x", len(x), group.counts[team.ulysses.rank], team)
-    team.agree({"operation": "gather", **fields}, fault)
-    return gather_tokens(team.ring, ring, gather_tokens(team.ulysses, group, x))
+    fault = shard_fault("x", len(x), group.counts[mesh.ulysses.rank], mesh)
+    mesh.agree({"operation": "gather", **fields}, fault)
+    return gather_tokens(mesh.ring, ring, gather_tokens(mesh.ulysses, group, x))
 
 
 @torch.library.custom_op("ringlet::gather_backward", mutates_args=())
-def _gather_backward(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
-    team = TEAMS[team_name]
-    group, ring = _pools(team, tuple(lengths), order)
-    return sum_tokens(team.ulysses, group, sum_tokens(team.ring, ring, x)).to(x.dtype)
+def _gather_backward(x: Tensor, mesh_name: str, lengths: list[int], order: str) -> Tensor:
+    mesh = MESHES[mesh_name]
+    group, ring = _pools(mesh, tuple(lengths), order)
+    return sum_tokens(mesh.ulysses, group, sum_tokens(mesh.ring, ring, x)).to(x.dtype)
 
 
 @_gather.register_fake
-def _(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
+def _(x: Tensor, mesh_name: str, lengths: list[int], order: str) -> Tensor:
     return x.new_empty((sum(lengths), *x.shape[1:]))
 
 
 @_gather_backward.register_fake
-def _(x: Tensor, team_name: str, lengths: list[int], order: str) -> Tensor:
-    return x.new_empty((Sharding(TEAMS[team_name], lengths, order).local_length, *x.shape[1:]))
+def _(x: Tensor, mesh_name: str, lengths: list[int], order: str) -> Tensor:
+    return x.new_empty((Sharding(MESHES[mesh_name], lengths, order).local_length, *x.shape[1:]))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

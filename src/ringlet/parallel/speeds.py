@@ -4,18 +4,18 @@ from typing import NamedTuple
 
 # Fitted to `ringlet bench flux-1024 --model` on one H100, in bf16.
 ATTENTION_FLOPS = 750e12
-DENSE_FLOPS = 630e12  # matrix products, with the compiled elementwise work between them
+DENSE_FLOPS = 630e12  # GEMMs, with the compiled elementwise work between them
 LAYER_SECONDS = 100e-6  # what a layer costs however few its tokens, such as reading its weights
 KERNEL_SECONDS = 10e-6  # starting and draining one attention kernel
 
-MULTIPROCESSORS = 132
+SM_COUNT = 132
 
 # Assumed.
 TRANSFER_SECONDS = 15e-6  # the latency of one collective
-_BYTES_BY_MULTIPROCESSOR = 20e9  # what NCCL moves in a second with each one that it gets
+_BYTES_BY_SM = 20e9  # what NCCL moves in a second with each one that it gets
 
 
-class Links(NamedTuple):
+class Topology(NamedTuple):
     """The bytes that one rank sends in a second. The defaults are NVLink 4 and 400 Gb/s a GPU."""
 
     inside_node: float = 300e9
@@ -23,17 +23,17 @@ class Links(NamedTuple):
     node_size: int = 8
 
     def among(self, neighbours: int) -> float:
-        """The speed of the slowest link, when ranks are dealt into groups of so many neighbours."""
+        """The speed of the slowest link, when ranks form groups of so many neighbours."""
         return self.inside_node if self.node_size % neighbours == 0 else self.between_nodes
 
 
 def spare_for(size: float, seconds: float) -> int:
-    """The multiprocessors that NCCL needs to move so many bytes while a kernel runs so long.
+    """The SMs that NCCL needs to move so many bytes while a kernel runs so long.
 
     A persistent kernel would otherwise hold them all, and the transfer would wait for its end.
     """
     spare = 2
-    while spare < 16 and spare * _BYTES_BY_MULTIPROCESSOR * seconds < size:
+    while spare < 16 and spare * _BYTES_BY_SM * seconds < size:
         spare += 2
     return spare
 
@@ -41,8 +41,8 @@ def spare_for(size: float, seconds: float) -> int:
 def beside_transfer(compute: float, size: float, speed: float) -> tuple[float, float]:
     """The seconds of a kernel and of a transfer, when they run side by side."""
     spare = spare_for(size, compute)
-    speed = min(speed, spare * _BYTES_BY_MULTIPROCESSOR)
-    return compute * MULTIPROCESSORS / (MULTIPROCESSORS - spare), size / speed
+    speed = min(speed, spare * _BYTES_BY_SM)
+    return compute * SM_COUNT / (SM_COUNT - spare), size / speed
 
 
 def ulysses_seconds(compute: float, size: float, speed: float, groups: int) -> float:

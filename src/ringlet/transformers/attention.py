@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import UnsupportedError
-from ..functional import attention
+from ..common.errors import UnsupportedError
+from ..dispatch.calls import attention
 from ..parallel.sharding import Sharding
 from .visibility import Causal
 
@@ -64,7 +64,7 @@ def attend(
     if documents is None:
         return attention(q, k, v, key_mask=mask.key_mask, sharding=sharding, **options), None
     if sharding is not None:  # Each row is a stream, and the rows are laid end to end.
-        sharding = Sharding(sharding._team, (sharding.length,) * len(q), sharding.order)
+        sharding = Sharding(sharding._mesh, (sharding.length,) * len(q), sharding.order)
     out = attention(
         *(x.flatten(0, 1) for x in (q, k, v)),
         layout="thd",

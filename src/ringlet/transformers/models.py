@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..compiling import compile_model
-from ..errors import UnsupportedError
+from ..common.errors import UnsupportedError
+from ..compiler import compile_model
 from ..parallel.config import ContextParallelConfig
-from ..parallel.team import team_for
+from ..parallel.mesh import mesh_for
 from .attention import NAME
 from .parallelism import Parallelism
 from .visibility import FAMILIES
@@ -29,11 +29,11 @@ def enable_parallelism(model: Any, config: ContextParallelConfig, plan: Any = No
             f"model is a bidirectional {type(inner).__name__}, and Ringlet shards only causal "
             "ones. Run this model on one device."
         )
-    team = team_for(config)
+    mesh = mesh_for(config)
     disable_parallelism(model)
     own_attention = settings._attn_implementation
     _switch(inner)
-    inner._ringlet_parallelism = Parallelism(model, inner, team, own_attention)
+    inner._ringlet_parallelism = Parallelism(model, inner, mesh, own_attention)
 
 
 def disable_parallelism(model: Any) -> None:

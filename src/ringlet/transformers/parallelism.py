@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..errors import UnsupportedError
+from ..common.errors import UnsupportedError
+from ..parallel.mesh import Mesh
 from ..parallel.same_input import check_same_input
 from ..parallel.sharding import Sharding
-from ..parallel.team import Team
 from .attention import NAME, Shards
 from .visibility import Causal, documents_of
 
@@ -23,10 +23,10 @@ _IGNORED = -100  # a label that doesn't count
 
 
 class Parallelism:
-    def __init__(self, model: Any, inner: Any, team: Team, own_attention: str) -> None:
+    def __init__(self, model: Any, inner: Any, mesh: Mesh, own_attention: str) -> None:
         """The user calls `model`: `inner`, the transformers model, or an adapter round it."""
         self.own_attention, self.suspended = own_attention, False
-        self._team, self._config = team, inner.config
+        self._mesh, self._config = mesh, inner.config
         decoder = inner.base_model
         self._handles = [
             decoder.register_forward_pre_hook(self._split, with_kwargs=True),
@@ -55,7 +55,7 @@ class Parallelism:
     def _sharding(self, given: dict[str, Any]) -> Sharding | None:
         """None for a call that every rank runs whole."""
         tokens = _tokens(given)[1]
-        if self.suspended or tokens is None or tokens.shape[1] < 2 * self._team.size:
+        if self.suspended or tokens is None or tokens.shape[1] < 2 * self._mesh.size:
             return None
         if _has_cache(given):
             warnings.warn(
@@ -64,8 +64,8 @@ class Parallelism:
                 stacklevel=1,
             )
             return None
-        order = "zigzag" if self._team.ring.size > 1 else "contiguous"
-        return Sharding(self._team, tokens.shape[1], order)
+        order = "zigzag" if self._mesh.ring.size > 1 else "contiguous"
+        return Sharding(self._mesh, tokens.shape[1], order)
 
     def _split(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         given = self._named(decoder, args, kwargs)
@@ -87,7 +87,7 @@ class Parallelism:
         _check_length("position_ids", positions, tokens)
         names = (name, "attention_mask", "position_ids", "cu_seq_lens_q", "ringlet_labels")
         tensors = {name: given[name] for name in names if isinstance(given.get(name), Tensor)}
-        verdict = check_same_input(self._team, tensors)
+        verdict = check_same_input(self._mesh, tensors)
 
         causal = None  # A dense mask goes down as it is.
         if is_padding:
@@ -139,13 +139,13 @@ class Parallelism:
         items = (labels != ignored).sum() if items is None else items
         local = sharding.split(labels, 1)
         # So the ranks' losses average to the whole one, however the labels fall among them.
-        given["num_items_in_batch"] = items / self._team.size
+        given["num_items_in_batch"] = items / self._mesh.size
         return (), given | {"labels": local, "shift_labels": local, "ringlet_labels": labels}
 
     def _average_loss(self, model: nn.Module, args: Any, given: dict[str, Any], output: Any) -> Any:
         if "ringlet_labels" not in given:
             return output
-        loss = Sharding(self._team, self._team.size).gather(output[0][None], 0).mean()
+        loss = Sharding(self._mesh, self._mesh.size).gather(output[0][None], 0).mean()
         # The logits are a shard's, which would be mistaken for the whole.
         if isinstance(output, tuple):
             return (loss, *(None if getattr(x, "ndim", 0) == 3 else x for x in output[1:]))

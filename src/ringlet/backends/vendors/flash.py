@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
-from ...masks import Block
-from ...memory import aligned, zeroed
-from ...problem import Problem
-from ..contract import Gradients
+from ...common.memory import aligned, zeroed
+from ...kernels.common.call import Call
+from ...masks.band import Block
+from ..contract import Gradients, window_of
+from ..problem import Problem
 from .vendor import Vendor
 
 
@@ -99,9 +99,7 @@ def _why_not_packed(problem: Problem) -> str | None:
 
 
 def _dense(q: Tensor, k: Tensor, call: Call) -> Request:
-    diagonal = k.shape[1] - q.shape[1]
-    left = None if call.lo is None else diagonal - call.lo
-    return Request(call, left, None if call.hi is None else call.hi - diagonal, {})
+    return Request(call, *window_of(q, k, call), {})
 
 
 def _packed(q: Tensor, k: Tensor, call: Call) -> tuple[Request, Tensor, Tensor]:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...problem import Problem
 from ..contract import Gradients, why_not_value_size
+from ..problem import Problem
 from .flash import Flash, Request, buffers_for
 from .sources import Package
 

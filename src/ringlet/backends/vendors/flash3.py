@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...problem import FP8, Problem
+from ...quantization import FP8
 from ..contract import Gradients
+from ..problem import Problem
 from .flash import Flash, Request, buffers_for
 from .sources import Package
 

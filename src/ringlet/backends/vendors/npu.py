@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
-from ...masks import Block
-from ...memory import broadcast_part, part, zeroed
-from ...problem import Problem
-from ..contract import Gradients, why_not_deterministic, why_not_value_size
+from ...common.memory import broadcast_part, part, zeroed
+from ...kernels.common.call import Call
+from ...masks.band import Block
+from ..contract import Gradients, why_not_deterministic, why_not_value_size, window_of
+from ..problem import Problem
 from .sources import Package
 from .vendor import Vendor
 
@@ -129,9 +129,7 @@ def _parts(q: Tensor, k: Tensor, call: Call) -> Iterator[_Part]:
     elif call.lo is None and call.hi is None:
         yield _Part(queries, keys, {})
     else:
-        diagonal = len(keys) - len(queries)
-        left = _OPEN if call.lo is None else diagonal - call.lo
-        right = _OPEN if call.hi is None else call.hi - diagonal
+        left, right = (_OPEN if side is None else side for side in window_of(q, k, call))
         mode = _CAUSAL if (left, right) == (_OPEN, 0) else _BAND
         options = {"sparse_mode": mode, "pre_tockens": left, "next_tockens": right}
         yield _Part(queries, keys, options | {"atten_mask": _triangle(q.device)})

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
-from ...masks import Block
-from ...problem import Problem
+from ...kernels.common.call import Call
+from ...masks.band import Block
 from ..contract import why_not_value_size
+from ..problem import Problem
 from .sources import Package
 from .vendor import Vendor
 

@@ -1,14 +1,14 @@
-"""What the adapters of all vendors' kernels share: loading, and a trial before the first use."""
+"""What the adapters of all vendors' kernels share: loading, and a probe before the first use."""
 
 import functools
 from typing import Any
 
 import torch
 
-from ...problem import Problem
 from ..contract import Backend, why_no_nvidia_gpu, why_not_ampere
+from ..probe import probe
+from ..problem import Problem
 from .sources import Hub, MissingError, Package
-from .trial import why_it_fails
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -54,4 +54,4 @@ class Vendor(Backend):
         return None
 
     def why_it_fails(self, problem: Problem) -> str | None:
-        return self.why_not_loaded() or why_it_fails(self, problem, self.source.advice)
+        return self.why_not_loaded() or probe(self, problem, self.source.advice)

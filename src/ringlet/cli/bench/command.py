@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -15,13 +16,14 @@ from rich.table import Table
 from typer import Argument, Option
 
 from ...backends.registry import canonical
-from ...functional import explain
+from ...dispatch.calls import explain
 from ..info import machine
+from .baselines import Implementation, in_fp8, installed_peers, ringlet_on
 from .chart import check_chart, draw_chart
-from .contestants import Contestant, in_fp8, installed_peers, ringlet_on
+from .decoders import DECODERS, STOCK, measure_decoder
 from .measure import measure
 from .scaling import Point, check_point, degrees_to_measure, measure_point
-from .workloads import PRESETS, Workload, parse
+from .workloads import EAGER, PRESETS, Workload, parse
 
 _ON_CPU = "1x4x1024x64"  # A preset would take hours there.
 _COLUMNS = {
@@ -50,8 +52,8 @@ def bench(
         list[str] | None,
         Argument(
             help=f"Batch x heads x tokens x head size, as {_ON_CPU}, or a preset: "
-            f"{', '.join(PRESETS)}, sweep. Heads may be 32:8, and tokens queries:keys. "
-            "Or a .pt file of a model's own q, k and v."
+            f"{', '.join([*PRESETS, *EAGER])}, eager, sweep. Heads may be 32:8, and tokens "
+            "queries:keys. Or a .pt file of a model's own q, k and v."
         ),
     ] = None,
     backend: Annotated[list[str] | None, Option(help="Ours to measure; may be repeated.")] = None,
@@ -62,6 +64,10 @@ def bench(
     causal: Annotated[bool, Option("--causal")] = False,
     backward: Annotated[bool, Option("--backward", help="Time the backward pass alone.")] = False,
     graph: Annotated[bool, Option("--graph", help="Replay from a CUDA graph.")] = False,
+    eager: Annotated[
+        bool,
+        Option("--eager", help="Wall time of a loop, host included. With --backward, both passes."),
+    ] = False,
     fp8: Annotated[bool, Option("--fp8", help="Add those that take FP8, on FP8 input.")] = False,
     quantize: Annotated[
         bool, Option("--quantize", help="Add quantize=True, and FP8 with its rounding.")
@@ -70,7 +76,8 @@ def bench(
         bool,
         Option(
             "--model",
-            help="Time a whole step beside diffusers: of flux-1024, flux-2048, wan-480p or tiny.",
+            help="Time a whole step: of flux-1024, flux-2048, wan-480p or tiny beside diffusers, "
+            "or of llama-1b or llama-tiny beside sdpa.",
         ),
     ] = False,
     layers: Annotated[int | None, Option(min=1, help="Cut the model's lists of blocks.")] = None,
@@ -90,7 +97,7 @@ def bench(
     dtype = dtype or (Dtype.bfloat16 if on_gpu else Dtype.float32)
     backends = [canonical(name) for name in backend or ["auto"]]
     flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
-    flags |= {"fp8": fp8, "quantize": quantize}
+    flags |= {"fp8": fp8, "quantize": quantize, "eager": eager}
     for name, file in (("--json", json_file), ("--chart", chart)):
         if file and not file.parent.is_dir():
             raise ValueError(f"{name} {file} isn't in an existing folder. Create the folder first.")
@@ -102,20 +109,29 @@ def bench(
     console = Console(markup=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
     report: dict[str, Any] = {**machine(), "dtype": dtype.value, "rounds": rounds}
     if model or ring or ulysses:
-        unused = {"backward": backward, "graph": graph, "fp8": fp8, "peer": peer}
+        unused = {"backward": backward, "graph": graph, "fp8": fp8, "peer": peer, "eager": eager}
         unused |= {"causal": causal and model, "backend twice": len(backends) > 1}
         if given := [f"--{name}" for name, value in unused.items() if value]:
             raise ValueError(f"{given[0]} doesn't go with a model or degrees. Leave it out.")
         shapes = shapes or (["flux-1024"] if on_gpu else ["tiny" if model else _ON_CPU])
+        decoders = [shape for shape in shapes if model and shape in DECODERS]
+        if decoders and (ring or ulysses or quantize):
+            raise ValueError(
+                f"{decoders[0]} is timed on one device, exactly. Leave out degrees and --quantize."
+            )
         settings = causal, quantize, layers, backends[0], dtype.value, rounds
         points = [
             Point._make([shape, model, *degrees, *settings])
             for shape in shapes
+            if shape not in decoders
             for degrees in degrees_to_measure(ring or [], ulysses or [])
         ]
         for point in points:
             check_point(point)
-        peer_names, measured = {"diffusers"}, _measure_points(console, points)
+        shared = device, getattr(torch, dtype.value), layers, backends[0], rounds
+        of_decoders = (each for name in decoders for each in measure_decoder(name, *shared))
+        peer_names = {"diffusers", STOCK}
+        measured = _show_steps(console, itertools.chain(of_decoders, map(measure_point, points)))
     else:
         workloads = {
             name: workload._replace(**{flag: given for flag, given in flags.items() if given})
@@ -123,6 +139,10 @@ def bench(
             for name, workload in parse(shape).items()
         }
         for name, workload in workloads.items():
+            if workload.graph and workload.eager:
+                raise ValueError(f"{name} would be both eager and in a CUDA graph. Choose one.")
+            if workload.grows and workload.backward:
+                raise ValueError(f"{name} decodes, and so has no backward. Leave out --backward.")
             if workload.graph and not on_gpu:
                 raise ValueError(
                     f"{name} runs in a CUDA graph, which needs a GPU. Give another shape."
@@ -140,11 +160,10 @@ def bench(
         draw_chart(report, chart, peer_names)
 
 
-def _measure_points(console: Console, points: list[Point]) -> Iterator[dict[str, Any]]:
-    for point in points:
-        if measured := measure_point(point):
-            _show(console, measured["name"], measured["results"], _SCALING_COLUMNS)
-            yield measured
+def _show_steps(console: Console, measurements: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    for measured in filter(None, measurements):
+        _show(console, measured["name"], measured["results"], _SCALING_COLUMNS)
+        yield measured
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -153,7 +172,7 @@ def _measure_kernels(
     console: Console,
     workloads: dict[str, Workload],
     backends: list[str],
-    peers: list[Contestant],
+    peers: list[Implementation],
     device: torch.device,
     dtype: torch.dtype,
     rounds: int,
@@ -168,11 +187,16 @@ def _measure_kernels(
             if workload.fp8 or workload.quantize:
                 entered += [in_fp8(x, exact=workload.fp8) for x in peers if "FA3" in x.name]
             rows = list(map(dataclasses.asdict, measure(workload, tensors, entered, rounds)))
-        _show(console, f"{name}: {workload}" if name in PRESETS else str(workload), rows, _COLUMNS)
+        _show(
+            console,
+            f"{name}: {workload}" if name in PRESETS | EAGER else str(workload),
+            rows,
+            _COLUMNS,
+        )
         yield {"name": name, **workload._asdict(), "results": rows}
 
 
-def _chosen_peers(installed: list[Contestant], names: list[str] | None) -> list[Contestant]:
+def _chosen_peers(installed: list[Implementation], names: list[str] | None) -> list[Implementation]:
     by_name = {peer.name: peer for peer in installed}
     for name in names or []:
         if name not in by_name:
@@ -180,7 +204,7 @@ def _chosen_peers(installed: list[Contestant], names: list[str] | None) -> list[
     return [by_name[name] for name in names or by_name]
 
 
-def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list[Contestant]:
+def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list[Implementation]:
     qkv = [x[0] if workload.sequences else x for x in tensors[:3]]
     qkv = [x.detach().requires_grad_(workload.backward) for x in qkv]
     chosen = explain(*qkv, **workload.options(qkv[0].device)).backend

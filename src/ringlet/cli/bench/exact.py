@@ -1,4 +1,4 @@
-"""The float64 answer that contestants are compared with."""
+"""The float64 answer that implementations are compared with."""
 
 import itertools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _ROWS = 1024
 
 
 def error_meter(workload: Workload, tensors: list[Tensor]) -> Callable[[list[Tensor]], float]:
-    """From a contestant's results to their relative error.
+    """From a implementation's results to their relative error.
 
     On noise the first head stands for all. A file's heads differ, so its forward's error is that of
     a whole batch entry, averaged over the entries.

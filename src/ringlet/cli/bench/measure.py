@@ -1,4 +1,4 @@
-"""Timing contestants in interleaved rounds, so that a throttling GPU slows them all alike."""
+"""Timing implementations in interleaved rounds, so that a throttling GPU slows them all alike."""
 
 import math
 import random
@@ -13,12 +13,16 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 
 from ..failure import one_line
-from .contestants import Contestant
+from .baselines import Implementation
 from .exact import error_meter
+from .wall_time import seconds_for
 from .workloads import Workload, to_fp8
 
 # A graph holds up to 20 calls, so that starting it doesn't count, or as few as make this much work.
 _OPERATIONS_IN_GRAPH = 5e11
+# An eager round has so many calls, unless they would take longer than this.
+_EAGER_CALLS, _EAGER_SECONDS = 200, 0.25
+_WARM_CALLS = 3
 
 
 @dataclass
@@ -34,17 +38,19 @@ class Result:
 
 
 def measure(
-    workload: Workload, tensors: list[Tensor], contestants: list[Contestant], rounds: int
+    workload: Workload, tensors: list[Tensor], implementations: list[Implementation], rounds: int
 ) -> list[Result]:
     """`tensors` are q, k, v and the output's gradient."""
     error_of = None if workload.dropout_p else error_meter(workload, tensors)
     results, entries = [], []
-    for contestant in contestants:
-        results.append(Result(contestant.name))
+    for implementation in implementations:
+        results.append(Result(implementation.name))
         try:
-            with contestant.setting(), warnings.catch_warnings():
+            with implementation.setting(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                entries.append(_Entry(contestant, workload, tensors, error_of, results[-1]))
+                entries.append(
+                    _Entry(implementation, workload, tensors, error_of, results[-1], rounds)
+                )
         except Exception as error:  # Each peer has its own way to refuse a call.
             results[-1].skipped = one_line(error)[:120]
     # A card at its power limit slows whoever follows a hungry kernel, so no order is kept.
@@ -53,7 +59,7 @@ def measure(
         for entry in order.sample(entries, len(entries)):
             entry.run_round()
 
-    peers = [e.ms for e in entries if e.contestant.exact and not e.contestant.ours]
+    peers = [e.ms for e in entries if e.implementation.exact and not e.implementation.ours]
     for entry in entries:
         result = entry.result
         result.ms, result.tflops = entry.ms, workload.operations / entry.ms / 1e9
@@ -63,20 +69,21 @@ def measure(
 
 
 class _Entry:
-    """One contestant, warmed up on a workload."""
+    """One implementation, warmed up on a workload."""
 
     def __init__(
         self,
-        contestant: Contestant,
+        implementation: Implementation,
         workload: Workload,
         tensors: list[Tensor],
         error_of: Callable[[list[Tensor]], float] | None,
         result: Result,
+        rounds: int,
     ) -> None:
-        self.contestant, self.result, self._on_gpu = contestant, result, tensors[0].is_cuda
+        self.implementation, self.result, self._on_gpu = implementation, result, tensors[0].is_cuda
         self._times: list[float] = []
         self.host_us: list[float] = []
-        self._call, from_native = _bind(contestant, workload, tensors)
+        self._call, from_native = _bind(implementation, workload, tensors, rounds)
         self._timed: Callable[[], object] = self._call
         self._calls = 1
         answer = [from_native(x) for x in self._call()]
@@ -86,6 +93,10 @@ class _Entry:
             before = torch.cuda.memory_allocated()
             self._call()
             result.memory_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
+        self._device, self._eager_calls = tensors[0].device, 0
+        if workload.eager:
+            seconds = seconds_for(self._call, 1, self._device)
+            self._eager_calls = min(math.ceil(_EAGER_SECONDS / seconds), _EAGER_CALLS)
         if workload.graph:
             graph = torch.cuda.CUDAGraph()
             self._calls = min(math.ceil(_OPERATIONS_IN_GRAPH / workload.operations), 20)
@@ -99,6 +110,10 @@ class _Entry:
         return statistics.median(self._times) / self._calls
 
     def run_round(self) -> None:
+        if self._eager_calls:
+            with self.implementation.setting():
+                self._times.append(1e3 * seconds_for(self._call, self._eager_calls, self._device))
+            return
         if not self._on_gpu:
             timer = Timer(
                 "call()", globals={"call": self._call}, num_threads=torch.get_num_threads()
@@ -107,7 +122,7 @@ class _Entry:
             return
         from triton.testing import do_bench
 
-        with self.contestant.setting():
+        with self.implementation.setting():
             self._times.append(do_bench(self._timed, warmup=10, rep=40, return_mode="median"))
             for _ in range(8):  # few enough that the GPU's queue never fills
                 start = time.perf_counter()
@@ -117,24 +132,32 @@ class _Entry:
 
 
 def _bind(
-    contestant: Contestant, workload: Workload, tensors: list[Tensor]
+    implementation: Implementation, workload: Workload, tensors: list[Tensor], rounds: int
 ) -> tuple[Callable[[], list[Tensor]], Callable[[Tensor], Tensor]]:
     """The call, and a function from its layout to [batch, tokens, heads, size]."""
 
     def swap_layout(x: Tensor) -> Tensor:
         if workload.sequences:
             return x[0] if x.dim() == 4 else x[None]
-        return x.transpose(1, 2) if contestant.heads_first else x
+        return x.transpose(1, 2) if implementation.heads_first else x
 
     options = workload.options(tensors[0].device)
-    if contestant.fp8:
-        narrow = to_fp8(tensors[:3])
-        tensors = [*(x for x, _ in narrow), tensors[3]]
-        for name, (_, descale) in zip("qkv", narrow, strict=True):
+    if implementation.fp8:
+        quantized = to_fp8(tensors[:3])
+        tensors = [*(x for x, _ in quantized), tensors[3]]
+        for name, (_, descale) in zip("qkv", quantized, strict=True):
             options[f"{name}_descale"] = descale.repeat(workload.sequences or 1, 1)
-    copies = [swap_layout(x.clone()) for x in tensors]  # Sage changes its keys.
-    qkv = copies[:3]
+    q, k, v, dout = (swap_layout(x.clone()) for x in tensors)  # Sage changes its keys.
+    attend = implementation.bind(q, k, **options)
+    if workload.grows:
+        keys, more = workload.shape[2], _WARM_CALLS + rounds * _EAGER_CALLS
+        caches = [x.repeat(1, 2 + more // keys, 1, 1) for x in tensors[1:3]]
+        filled = iter([[swap_layout(x[:, : keys + n]) for x in caches] for n in range(more)])
+        return lambda: [attend(q, *next(filled))], swap_layout
     if not workload.backward:
-        return lambda: [contestant.attend(*qkv, **options)], swap_layout
-    out = contestant.attend(*(x.requires_grad_() for x in qkv), **options)
-    return lambda: list(torch.autograd.grad(out, qkv, copies[3], retain_graph=True)), swap_layout
+        return lambda: [attend(q, k, v)], swap_layout
+    qkv = [x.requires_grad_() for x in (q, k, v)]
+    if workload.eager:
+        return lambda: list(torch.autograd.grad(attend(q, k, v), qkv, dout)), swap_layout
+    out = attend(q, k, v)
+    return lambda: list(torch.autograd.grad(out, qkv, dout, retain_graph=True)), swap_layout

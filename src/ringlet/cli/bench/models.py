@@ -1,4 +1,4 @@
-"""Denoisers at full size with random weights, and one step of each for every contestant."""
+"""Denoisers at full size with random weights, and one step of each for every implementation."""
 
 import functools
 from collections.abc import Callable
@@ -60,7 +60,7 @@ MODELS = {
 
 
 class Steps:
-    """Each contestant gets a model of its own, and all of those share one set of weights."""
+    """Each implementation gets a model of its own, and all of those share one set of weights."""
 
     def __init__(
         self, name: str, device: torch.device, dtype: torch.dtype, layers: int | None
@@ -73,15 +73,15 @@ class Steps:
         torch.set_default_dtype(dtype)
         try:
             with device:
-                self._first = self._build().requires_grad_(False).eval()
+                self.model = self._build().requires_grad_(False).eval()
         finally:
             torch.set_default_dtype(torch.float32)
-        self._input = {k: x.to(device, dtype) for k, x in input_for(self._first.config).items()}
+        self._input = {k: x.to(device, dtype) for k, x in input_for(self.model.config).items()}
 
     def _twin(self) -> Any:
         with torch.device("meta"):
             model = self._build().eval()
-        for own, first in zip(model.modules(), self._first.modules(), strict=True):
+        for own, first in zip(model.modules(), self.model.modules(), strict=True):
             for name, x in (
                 *first.named_parameters(recurse=False),
                 *first.named_buffers(recurse=False),

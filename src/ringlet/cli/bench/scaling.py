@@ -7,12 +7,9 @@ import itertools
 import json
 import math
 import os
-import random
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -23,16 +20,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import ContextParallelConfig, Sharding, attention
+from ...parallel.mesh import mesh_for
 from ...parallel.placement import balanced_order
-from ...parallel.team import team_for
 from ..devices import accelerators, join_ranks, take_device
 from ..failure import one_line
-from .wireless import one_rank_of
+from .decoders import DECODERS
+from .fake_communication import one_rank_of
+from .wall_time import race
 from .workloads import Workload, parse
 
 Step = Callable[[], Tensor]
 OURS, ALONE = "Ringlet", "Ringlet on one device"
-_SECONDS_IN_A_ROUND = 0.25
 
 
 class Point(NamedTuple):
@@ -76,7 +74,8 @@ def check_point(point: Point) -> None:
     from .models import MODELS
 
     if point.shape not in MODELS:
-        raise ValueError(f"With --model, SHAPE is {point.shape!r}. Choose from {list(MODELS)}.")
+        known = [*MODELS, *DECODERS]
+        raise ValueError(f"With --model, SHAPE is {point.shape!r}. Choose from {known}.")
 
 
 def _workload(point: Point) -> Workload:
@@ -93,18 +92,18 @@ def measure_point(point: Point) -> dict[str, Any] | None:
     if not launched and 1 < point.ranks <= accelerators():
         return _launch(point)
     config, device = ContextParallelConfig(point.ring, point.ulysses), take_device()
-    wireless = point.ranks > 1 and not launched
+    is_faked = point.ranks > 1 and not launched
     if launched and not dist.is_initialized():
         join_ranks(device)
     with (
-        one_rank_of(config) if wireless else contextlib.nullcontext(),
+        one_rank_of(config) if is_faked else contextlib.nullcontext(),
         torch.no_grad(),
         torch._dynamo.config.patch(recompile_limit=64),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
         entrants = (_steps if point.is_model else _attentions)(point, config, device)
-        steps, results = _warm_up(entrants, compares=not wireless)
+        steps, results = _warm_up(entrants, compares=not is_faked)
         seconds = _race(steps, config, device, point.rounds)
         del entrants, steps
         gc.collect()  # A model and its hooks refer to each other, and the next needs the memory.
@@ -116,8 +115,8 @@ def measure_point(point: Point) -> dict[str, Any] | None:
     place = " x ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one device"
     parts = [point.shape, "one step" if point.is_model else "attention"]
     parts += ["causal"] * point.causal + [f"{point.layers} layers"] * bool(point.layers)
-    parts.append(f"one rank of {place}, wire time excluded" if wireless else place)
-    title = {"name": ", ".join(parts), **point._asdict(), "wireless": wireless}
+    parts.append(f"one rank of {place}, wire time excluded" if is_faked else place)
+    title = {"name": ", ".join(parts), **point._asdict(), "wireless": is_faked}
     return title | {"results": list(results.values())}
 
 
@@ -192,27 +191,14 @@ def _warm_up(
 
 
 def _race(
-    steps: dict[str, Step], config: ContextParallelConfig, device: torch.device, rounds: int
+    steps: dict[str, Any], config: ContextParallelConfig, device: torch.device, rounds: int
 ) -> dict[str, float]:
-    """Median wall time, host included, in shuffled rounds. Among real ranks, the slowest's."""
-    team, wait = team_for(config), torch.get_device_module(device).synchronize
+    """Among real ranks, each time is the slowest's."""
 
-    def seconds_for(step: Step, calls: int) -> float:
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        wait()
-        own = torch.tensor([(time.perf_counter() - start) / calls], device=device)
-        return team.gather_all(own).max().item()
+    def slowest(seconds: float) -> float:
+        return mesh_for(config).gather_all(torch.tensor([seconds], device=device)).max().item()
 
-    calls = {name: math.ceil(_SECONDS_IN_A_ROUND / seconds_for(steps[name], 1)) for name in steps}
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    order = random.Random(0)
-    for _ in range(rounds):
-        for name in order.sample(list(steps), len(steps)):
-            times[name].append(seconds_for(steps[name], calls[name]))
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    return race(steps, device, rounds, slowest)
 
 
 if __name__ == "__main__":  # one of the ranks that `_launch` starts

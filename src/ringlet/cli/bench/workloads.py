@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...masks import band
-from ...problem import FP8
+from ...masks.band import band
+from ...quantization import FP8
 
 
 class Workload(NamedTuple):
@@ -22,9 +22,11 @@ class Workload(NamedTuple):
     dropout_p: float = 0.0
     backward: bool = False
     graph: bool = False  # replayed from a CUDA graph
-    fp8: bool = False  # the input lies on e4m3's grid, so that 8-bit contestants lose nothing
-    quantize: bool = False  # approximate contestants join
+    fp8: bool = False  # the input lies on e4m3's grid, so that 8-bit implementations lose nothing
+    quantize: bool = False  # approximate implementations join
     file: str | None = None  # that holds q, k and v, in place of noise
+    eager: bool = False  # wall time of a loop, host included; a backward comes with its forward
+    grows: bool = False  # each call has one more key than the last, as in decoding
 
     def __str__(self) -> str:
         chosen = list(self._asdict().items())[1:]
@@ -89,7 +91,7 @@ class Workload(NamedTuple):
             queries = self.queries or keys
             block = band(queries, keys, keys - queries, self.window, right)
             pairs += block.area if block else 0
-        return 4 * batch * heads * pairs * size * (2.5 if self.backward else 1)
+        return 4 * batch * heads * pairs * size * (2.5 + self.eager if self.backward else 1)
 
 
 def _by_head(descale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -98,12 +100,12 @@ def _by_head(descale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def to_fp8(qkv: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each in e4m3, with a descale for each batch entry and K/V head: a power of 2."""
-    narrow, kv_heads = [], qkv[1].shape[2]
+    quantized, kv_heads = [], qkv[1].shape[2]
     for x in qkv:
         largest = x.unflatten(2, (kv_heads, -1)).abs().amax((1, 3, 4)).float().clamp(min=1e-30)
         descale = (largest / torch.finfo(FP8).max).log2().ceil().exp2()
-        narrow.append(((x / _by_head(descale, x)).to(FP8), descale))
-    return narrow
+        quantized.append(((x / _by_head(descale, x)).to(FP8), descale))
+    return quantized
 
 
 _TRAINING = (2, 16, 8192, 128)
@@ -123,6 +125,14 @@ PRESETS = {
     "key-mask": Workload((2, 24, 4608, 128), key_gap=True),
     "packed": Workload((1, 32, 32768, 128), causal=True, sequences=12),
 }
+_EAGER_TRAINING: dict[str, Any] = {"causal": True, "backward": True, "eager": True}
+EAGER = {  # Here the host's time can exceed the kernel's.
+    "train-512": Workload((8, 12, 512, 64), **_EAGER_TRAINING),
+    "train-2048": Workload((2, 32, 2048, 128), **_EAGER_TRAINING),
+    "train-4608": Workload((1, 24, 4608, 128), **_EAGER_TRAINING),
+    "decode": Workload((4, 32, 4000, 128), kv_heads=8, queries=1, eager=True, grows=True),
+    "short-forward": Workload((2, 8, 256, 64), eager=True),
+}
 
 # What `auto` has to get right: short and long, each head size, GQA, and short queries.
 _SWEEP_FULL = """
@@ -139,8 +149,10 @@ _SWEEP_CAUSAL = """
 
 def parse(name: str) -> dict[str, Workload]:
     """The workloads that a name on the command line stands for, by name."""
-    if name in PRESETS:
-        return {name: PRESETS[name]}
+    if name in PRESETS or name in EAGER:
+        return {name: (PRESETS | EAGER)[name]}
+    if name == "eager":
+        return EAGER
     if name.endswith(".pt"):
         return {name: _describe_file(name)}
     if name != "sweep":
@@ -185,5 +197,5 @@ def _parse_shape(name: str) -> Workload:
     raise ValueError(
         f"The shape {name!r} is unknown. Give batch x heads x tokens x head size, such as "
         "1x24x4608x128, or 1x32:8x1:4096x128 for 32 heads that share 8, and 1 query of 4096 keys. "
-        f"Or name one of {', '.join(PRESETS)}, sweep."
+        f"Or name one of {', '.join([*PRESETS, *EAGER])}, eager, sweep."
     )

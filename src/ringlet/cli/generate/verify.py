@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ... import disable_parallelism
-from ...compiling import uncompile_model
-from ...difference import compare, tolerance_of
+from ...compiler import uncompile_model
+from ...models.difference import compare, tolerance_of
 
 
 class Verification:

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ...errors import UnsupportedError
+from ...common.errors import UnsupportedError
 from .cosmos import COSMOS
 from .flux import CHROMA, FLUX, FLUX2
 from .joint_video import COGVIDEOX, HUNYUAN_VIDEO, HUNYUAN_VIDEO_15, MOCHI, PAN2

@@ -1,11 +1,12 @@
 """Everything that differs between the Triton versions we support."""
 
-import threading
-from collections.abc import Callable
+import copy
+import inspect
 from typing import Any, NamedTuple
 
 import torch
 import triton
+from triton.backends.nvidia import driver
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -13,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
-# On any other version the kernel has to pass a check on the user's GPU before it is used.
+# On any other version the kernel has to pass the probe on the user's GPU before it is used.
 TESTED_ON_GPU = _VERSION == (3, 6)
 
 if _VERSION >= (3, 8):
@@ -27,8 +28,8 @@ copy_async = async_copy.async_load if _VERSION >= (3, 9) else async_copy.async_c
 sync_partition = gl.barrier if _VERSION >= (3, 7) else gl.thread_barrier
 
 
-class BareDescriptor(NamedTuple):
-    """What a compiled kernel reads from a `TensorDescriptor`, without its slow constructor."""
+class _BareDescriptor(NamedTuple):
+    """What Triton's launcher reads from a `TensorDescriptor`, without its slow constructor."""
 
     base: torch.Tensor
     shape: Any
@@ -37,14 +38,16 @@ class BareDescriptor(NamedTuple):
     round_f32_to_tf32: bool = False
 
 
-# The first `kernel.run` loads the kernel. Meanwhile another thread's would return too early.
-_loading = threading.Lock()
+def encode_tensor_map(x: torch.Tensor, shape: Any, strides: Any, metadata: Any) -> list[Any]:
+    """The kernel arguments that one descriptor expands to: a CUtensorMap, sizes and strides."""
+    descriptor = _BareDescriptor(x, shape, strides)
+    if _VERSION >= (3, 8):
+        return driver.make_tensordesc_arg(descriptor, metadata, None)
+    return driver.make_tensordesc_arg(descriptor, metadata)
 
 
-def starter(kernel: Any, device: int, programs: int) -> Callable[..., None]:
-    """Like `kernel[programs, 1, 1]`, without the host time of Triton's lookups and launch hooks."""
-    with _loading:
-        run = kernel.run
-    stream_of = triton.runtime.driver.active.get_current_stream
-    fixed = (kernel.function, kernel.packed_metadata, None, None, None)
-    return lambda *arguments: run(programs, 1, 1, stream_of(device), *fixed, *arguments)
+def taking_tensor_maps(launcher: Any) -> Any:
+    """A kernel's launcher, without the wrapper that encodes its descriptors on every launch."""
+    launcher = copy.copy(launcher)
+    launcher.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"]
+    return launcher

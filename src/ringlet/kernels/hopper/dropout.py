@@ -7,10 +7,10 @@ the other two. So each runs Philox for every second patch, and they trade.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..dropout import ROUNDS
-from ..sizes import Sizes
+from ..common.dropout import ROUNDS
+from ..common.sizes import Sizes
+from .block_range import BlockRange
 from .registers import ROWS, accumulator_layout, along, opaque
-from .walk import Walk
 
 _ROUNDS = gl.constexpr(ROUNDS)
 
@@ -51,7 +51,7 @@ def _compare_bytes(word: gl.tensor, threshold: gl.tensor) -> gl.tensor:
 def draw(
     seed: gl.tensor,
     sizes: Sizes,
-    walk: Walk,
+    block_range: BlockRange,
     head: gl.tensor,
     left: gl.tensor,
     GROUP: gl.constexpr,
@@ -63,14 +63,18 @@ def draw(
         [1, 1, PAIRS, 1], [1, 8, 1, 4], [4, 1, 1, 1], [3, 2, 1, 0]
     )
     row = along(1, 8, LAYOUT)
-    rows = (sizes.first_row + walk.top + GROUP * ROWS >> 2) + along(0, 4, LAYOUT) * 4 + (row >> 1)
+    rows = (
+        (sizes.first_row + block_range.top + GROUP * ROWS >> 2)
+        + along(0, 4, LAYOUT) * 4
+        + (row >> 1)
+    )
     columns = (sizes.first_column + left >> 2) + ((row & 1) * 4 + along(3, 4, LAYOUT))
     columns += along(2, PAIRS, LAYOUT) * 8
     rows, columns = gl.broadcast(rows, columns)
     if V.rows_are_keys:
-        a, c, b, d = _philox(seed, rows, columns, sizes.first_head + head, walk.batch)
+        a, c, b, d = _philox(seed, rows, columns, sizes.first_head + head, block_range.batch)
     else:
-        a, b, c, d = _philox(seed, columns, rows, sizes.first_head + head, walk.batch)
+        a, b, c, d = _philox(seed, columns, rows, sizes.first_head + head, block_range.batch)
     even, odd = _trade(a, c, row & 1 != 0), _trade(b, d, row & 1 != 0)
     return _compare_bytes(even, sizes.threshold), _compare_bytes(odd, sizes.threshold)
 

@@ -1,4 +1,4 @@
-"""Hiding scores at the edges of a walk, and clearing the padding that tiles carry in."""
+"""Hiding scores at the edges of a block range, and clearing the padding that tiles carry in."""
 
 import math
 
@@ -6,10 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ..sizes import Sizes
+from ..common.sizes import Sizes
+from .block_range import BlockRange, row_ranges, run_record, shown_keys
 from .compat import sync_partition
 from .registers import ROWS, along, by_lane, opaque
-from .walk import Extras, Walk, lists_runs, row_ranges, run_record, shown_keys
+from .variant import Extras, lists_runs
 
 
 @gluon.jit
@@ -25,7 +26,7 @@ def hide(
     scores: gl.tensor,
     sizes: Sizes,
     extras: Extras,
-    walk: Walk,
+    block_range: BlockRange,
     step: gl.tensor,
     left: gl.tensor,
     GROUP: gl.constexpr,
@@ -39,14 +40,14 @@ def hide(
     LAYOUT: gl.constexpr = split.type.layout
     lanes = along(2, 4, LAYOUT)
     if V.plain:
-        visible = _bits_before(walk.end - left, lanes)
+        visible = _bits_before(block_range.end - left, lanes)
     else:
         # If these rows were known before the loop, their ranges would take registers all along.
-        rows = opaque(walk.top) + GROUP * ROWS + along(0, ROWS, LAYOUT)
-        first, stop = row_ranges(sizes, extras, walk.batch, rows, V)
+        rows = opaque(block_range.top) + GROUP * ROWS + along(0, ROWS, LAYOUT)
+        first, stop = row_ranges(sizes, extras, block_range.batch, rows, V)
         visible = _bits_before(stop - left, lanes) & ~_bits_before(first - left, lanes)
     if lists_runs(V):
-        visible &= gl.load(run_record(extras, walk, step) + lanes)
+        visible &= gl.load(run_record(extras, block_range, step) + lanes)
     bit = 1 << along(1, V.columns // 8, LAYOUT) * 2 + along(3, 2, LAYOUT)
     split = gl.where(visible & bit != 0, split, HIDDEN)
     return gl.convert_layout(split.reshape(scores.shape), scores.type.layout, assert_trivial=True)
@@ -71,16 +72,16 @@ def clear_columns(
     tile: gl.shared_memory_descriptor,
     sizes: Sizes,
     extras: Extras,
-    walk: Walk,
+    block_range: BlockRange,
     left: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    """In a step's tile, clear the tokens that lie past the walk or that the key mask hides."""
+    """In a step's tile, clear the tokens that lie past the range or that the key mask hides."""
     for first in gl.static_range(0, gl.constexpr(V.columns), _PART):
         tokens = left + first + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
-        wanted = tokens < walk.end
+        wanted = tokens < block_range.end
         if lists_runs(V):
-            wanted &= shown_keys(extras, walk.batch, tokens, sizes.columns)
+            wanted &= shown_keys(extras, block_range.batch, tokens, sizes.columns)
         _keep_rows(tile.slice(first, _PART), wanted)
     fence_async_shared()
     sync_partition()
@@ -91,14 +92,14 @@ def clear_rows(
     tile: gl.shared_memory_descriptor,
     sizes: Sizes,
     extras: Extras,
-    walk: Walk,
+    block_range: BlockRange,
     GROUP: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
     """In a program's own tile, clear this warpgroup's tokens that see nothing."""
     for offset in gl.static_range(GROUP * ROWS, (GROUP + 1) * ROWS, _PART):
-        tokens = walk.top + offset + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
-        first, stop = row_ranges(sizes, extras, walk.batch, tokens, V)
+        tokens = block_range.top + offset + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
+        first, stop = row_ranges(sizes, extras, block_range.batch, tokens, V)
         _keep_rows(tile.slice(offset, _PART), first < stop)
     fence_async_shared()
     sync_partition()

@@ -1,4 +1,4 @@
-"""How the loading warp hands tiles to the warpgroups, and how those share the tensor cores."""
+"""How the producer warp hands tiles to the consumers, and how those share the tensor cores."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,7 +16,7 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_de
 
 
 @aggregate
-class Channel:
+class Pipeline:
     """A ring of shared-memory slots between partitions.
 
     Both ends number the items from 0. An item's number gives its slot and its barrier phase.
@@ -60,12 +60,12 @@ class Channel:
         return slot.reshape([slot.shape[2], slot.shape[3]])
 
     @gluon.jit
-    def reserve(self, number: gl.tensor) -> None:
+    def acquire(self, number: gl.tensor) -> None:
         """Wait until the readers have left the slot."""
         mbarrier.wait(self.freed.index(self.index(number)), self._phase(number) ^ 1)
 
     @gluon.jit
-    def publish(self, number: gl.tensor) -> None:
+    def commit(self, number: gl.tensor) -> None:
         sync_partition()
         mbarrier.arrive(self.filled.index(self.index(number)))
 
@@ -78,8 +78,8 @@ class Channel:
         head: gl.tensor,
         row: gl.tensor,
     ) -> None:
-        """Reserve, and start loading a tile. What lies outside the tensor arrives as zeros."""
-        self.reserve(number)
+        """Acquire a slot, and start a TMA load. What lies outside the tensor arrives as zeros."""
+        self.acquire(number)
         self.fill(number, source, batch, head, row)
 
     @gluon.jit
@@ -105,30 +105,30 @@ class Channel:
 
 
 @gluon.jit
-def open_channel(
+def open_pipeline(
     slots: gl.shared_memory_descriptor, writers: gl.constexpr, readers: gl.constexpr
-) -> Channel:
+) -> Pipeline:
     """`readers` is 0 if the slots are freed some other way.
 
     There must then be no barrier for that. Triton would lay tiles over an unused one, and whenever
     the GPU switched to another process, the barrier's state would be written into them.
     """
     filled = barriers(slots.shape[0], writers)
-    return Channel(slots, filled, barriers(slots.shape[0], readers) if readers > 0 else filled)
+    return Pipeline(slots, filled, barriers(slots.shape[0], readers) if readers > 0 else filled)
 
 
 @gluon.jit
-def channel_from(
+def pipeline_from(
     source: tma.tensor_descriptor, slots: gl.constexpr, readers: gl.constexpr
-) -> Channel:
+) -> Pipeline:
     memory = gl.allocate_shared_memory(
         source.dtype, [slots] + source.block_type.shape, source.layout
     )
-    return open_channel(memory, 1, readers)
+    return open_pipeline(memory, 1, readers)
 
 
 # Note [Named barriers]
-# A multiprocessor has 16. Triton numbers its own from 0: two, and one for each further partition.
+# An SM has 16. Triton numbers its own from 0: two, and one for each further partition.
 # Ours are the warpgroups' turns, and from 15 down, one for each slot of the forward's K and V.
 # Releasing a slot through an mbarrier would make Triton synchronise the warpgroup before and after.
 _FIRST_TURN = 6
@@ -141,25 +141,29 @@ def _slot_instruction(action: str, groups: int) -> str:
 
 @gluon.jit
 def _at_slot(
-    ACTION: gl.constexpr, channel: Channel, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+    ACTION: gl.constexpr, pipeline: Pipeline, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
 ) -> None:
     gl.static_assert(V.groups + 2 * V.stages <= 10, "There are too few named barriers.")
-    barrier = 16 - (SIDE + 1) * V.stages + channel.index(number)
+    barrier = 16 - (SIDE + 1) * V.stages + pipeline.index(number)
     gl.inline_asm_elementwise(
         _slot_instruction(ACTION, V.groups), "=r,r", [barrier], gl.int32, False, 1
     )
 
 
 @gluon.jit
-def reserve_named(channel: Channel, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> None:
-    """`Channel.reserve`, for K (side 0) or V (side 1). Call it exactly once for each number."""
+def acquire_named(
+    pipeline: Pipeline, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+) -> None:
+    """`Pipeline.acquire`, for K (side 0) or V (side 1). Call it exactly once for each number."""
     if number >= V.stages:
-        _at_slot("sync", channel, number, SIDE, V)
+        _at_slot("sync", pipeline, number, SIDE, V)
 
 
 @gluon.jit
-def release_named(channel: Channel, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> None:
-    _at_slot("arrive", channel, number, SIDE, V)
+def release_named(
+    pipeline: Pipeline, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+) -> None:
+    _at_slot("arrive", pipeline, number, SIDE, V)
 
 
 @gluon.jit
@@ -169,8 +173,8 @@ def follow_earlier_kernels() -> None:
     gl.inline_asm_elementwise(both, "=r", [], gl.int32, False, 1)
 
 
-# Note [Taking turns]
-# The warpgroups issue their matrix products in a fixed rotation, so that one computes its softmax
+# Note [Ping-pong]
+# The warpgroups issue their GEMMs in a fixed order, so that one computes its softmax
 # while another keeps the tensor cores busy. Each turn is a named barrier between two warpgroups.
 
 

@@ -26,7 +26,7 @@ def accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_operand(matrix: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """A 16-bit accumulator, as the left side of a product with that many columns."""
+    """A 16-bit accumulator, as the left side of a GEMM with that many columns."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(COLUMNS), 2)
     return gl.convert_layout(matrix, OPERAND, assert_trivial=True)
 

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .results import UNIT, Result
+from .global_memory import UNIT, GlobalTensor
 
 ROWS_AT_ONCE = tl.constexpr(32)
 
 
 @triton.jit
 def _pointers(
-    x: Result, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
+    x: GlobalTensor, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
     offsets = batch.to(tl.int64) * x.strides[0] + head.to(tl.int64) * x.strides[2]
     offsets += rows.to(tl.int64) * x.strides[1]
@@ -20,7 +20,7 @@ def _pointers(
 
 @triton.jit
 def _load(
-    x: Result,
+    x: GlobalTensor,
     batch: tl.tensor,
     head: tl.tensor,
     rows: tl.tensor,
@@ -34,7 +34,7 @@ def _load(
 
 @triton.jit
 def _store(
-    x: Result,
+    x: GlobalTensor,
     batch: tl.tensor,
     head: tl.tensor,
     rows: tl.tensor,
@@ -47,11 +47,21 @@ def _store(
 
 
 @triton.jit
-def before_backward(
-    out: Result,
-    dout: Result,
+def clear_semaphores(first: tl.tensor, count: tl.tensor, stride: tl.tensor) -> None:
+    """For Stream-K or the tile queue. Unlike torch's fill, it lets the next kernel start early."""
+    gdc_launch_dependents()
+    gdc_wait()  # The kernel before may still be using this memory.
+    for start in range(0, count, 128):
+        index = start + tl.arange(0, 128)
+        tl.store(first + index * stride, 0, index < count)
+
+
+@triton.jit
+def backward_preprocess(
+    out: GlobalTensor,
+    dout: GlobalTensor,
     statistics: tl.tuple,
-    dq_sums: tl.tensor,
+    dq_accum: tl.tensor,
     counts: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
@@ -69,34 +79,34 @@ def before_backward(
     tl.store(statistics[1] + offsets, tl.where(padding, 0.0, tl.sum(left * right, 1)), real)
     if ADDS_DQ:
         SIZE: tl.constexpr = ROWS_AT_ONCE * WIDTH
-        tl.store(dq_sums + program.to(tl.int64) * SIZE + tl.arange(0, SIZE), 0.0)
+        tl.store(dq_accum + program.to(tl.int64) * SIZE + tl.arange(0, SIZE), 0.0)
     if program == 0:
         tl.store(counts + tl.arange(0, 4), 0)
 
 
 @triton.jit
-def finish_dq(
-    dq_sums: tl.tensor,
-    dq: Result,
+def backward_postprocess(
+    dq_accum: tl.tensor,
+    dq: GlobalTensor,
     heads: tl.tensor,
     queries: tl.tensor,
     padded_queries: tl.tensor,
     skew: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Put 64 rows of `shared_dq`'s sums in order."""
+    """Put 64 rows of `dq_accumulator`'s sums in order."""
     program, in_head = tl.program_id(0), padded_queries // 64
     head, rows = program // in_head, program % in_head * 64 - skew + tl.arange(0, 64)
-    sums = tl.load(dq_sums + program.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH))
+    sums = tl.load(dq_accum + program.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH))
     sums = sums.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
     _store(dq, head // heads, head % heads, rows, (rows >= 0) & (rows < queries), sums)
 
 
 @triton.jit
-def merge_splits(
-    parts: Result,
+def combine_splits(
+    parts: GlobalTensor,
     lse_parts: tl.tensor,
-    out: Result,
+    out: GlobalTensor,
     lse: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,

@@ -1,7 +1,7 @@
 """Scores from 8-bit queries and keys. The weights and the values stay in bf16.
 
 Each query has a factor. int8 keys have one for each group (see Note [Groups of keys]), which the
-loader puts beside them in shared memory, with the group's norm.
+producer puts beside them in shared memory, with the group's norm.
 """
 
 from typing import Any, NamedTuple
@@ -11,20 +11,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ..sizes import Sizes
+from ..common.sizes import Sizes
+from .block_range import BlockRange
 from .compat import copy_async
-from .pipeline import Channel
+from .pipeline import Pipeline
 from .registers import ROWS, VECTOR, accumulator_layout, by_lane
-from .walk import Walk
 
-FACTOR = gl.constexpr(0)  # words of a code's tail
+FACTOR = gl.constexpr(0)  # words of an int8 row's tail
 NORM = gl.constexpr(1)
 
 
 class Factors(NamedTuple):
     """Each of the first two is a pointer to fp32, and the strides of batch, token and head."""
 
-    q: Any  # FP8's descales, or the tails of codes
+    q: Any  # FP8's descales, or the tails of int8 rows
     k: Any
     of_step: Any  # [slots of K, word and lane]
 
@@ -44,12 +44,17 @@ def _at(strided: gl.tuple, batch: gl.tensor, tokens: gl.tensor, head: gl.tensor)
 
 @gluon.jit
 def load_step(
-    factors: Factors, keys: Channel, number: gl.tensor, sizes: Sizes, walk: Walk, left: gl.tensor
+    factors: Factors,
+    keys: Pipeline,
+    number: gl.tensor,
+    sizes: Sizes,
+    block_range: BlockRange,
+    left: gl.tensor,
 ) -> None:
-    """Call this between reserving and filling the keys' slot, whose barrier then waits for both."""
+    """Call this between acquiring and filling the keys' slot, whose barrier then waits for both."""
     index = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
     columns, words = left + index % 4 * 2, index // 4
-    pointers = _at(factors.k, walk.batch, columns, walk.head // sizes.group) + words
+    pointers = _at(factors.k, block_range.batch, columns, block_range.head // sizes.group) + words
     slot = keys.index(number)
     copy_async(factors.of_step.index(slot), pointers, (columns < sizes.columns) & (words <= NORM))
     async_copy.mbarrier_arrive(keys.filled.index(slot))
@@ -66,32 +71,32 @@ def of_lanes(factors: Factors, slot: gl.tensor, WORD: gl.constexpr, like: gl.ten
 def of_rows(
     factors: Factors,
     sizes: Sizes,
-    walk: Walk,
+    block_range: BlockRange,
     WORD: gl.constexpr,
     GROUP: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tensor:
-    rows = walk.top + GROUP * ROWS
+    rows = block_range.top + GROUP * ROWS
     rows += gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(V.columns)))
     real = (rows >= 0) & (rows < sizes.rows)
     if V.int8:
-        return gl.load(_at(factors.q, walk.batch, rows, walk.head) + WORD, real, 1.0)
+        return gl.load(_at(factors.q, block_range.batch, rows, block_range.head) + WORD, real, 1.0)
     else:
-        place = walk.batch, rows, walk.head // sizes.group
+        place = block_range.batch, rows, block_range.head // sizes.group
         return gl.load(_at(factors.q, *place), real, 1.0) * gl.load(
             _at(factors.k, *place), real, 1.0
         )
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+def gemm_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
 
 
 @gluon.jit
-def start_product(q: gl.tensor, keys: gl.shared_memory_descriptor, V: gl.constexpr) -> gl.tensor:
+def start_gemm(q: gl.tensor, keys: gl.shared_memory_descriptor, V: gl.constexpr) -> gl.tensor:
     SUM: gl.constexpr = gl.int32 if V.int8 else gl.float32
-    blank = gl.full([ROWS, V.columns], 0, SUM, product_layout(V.columns))
+    blank = gl.full([ROWS, V.columns], 0, SUM, gemm_layout(V.columns))
     return warpgroup_mma(q, keys, blank, use_acc=False, is_async=True)
 
 
@@ -106,9 +111,9 @@ def over_scores(x: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_scores(factors: Factors, product: gl.tensor, slot: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def as_scores(factors: Factors, qk: gl.tensor, slot: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """They still lack the factors of their rows."""
-    scores = gl.convert_layout(product, accumulator_layout(V.columns), True).to(gl.float32)
+    scores = gl.convert_layout(qk, accumulator_layout(V.columns), True).to(gl.float32)
     if V.int8:
         ones = by_row_and_lane(V) + 1
         scores *= over_scores(ones * of_lanes(factors, slot, FACTOR, ones), V)

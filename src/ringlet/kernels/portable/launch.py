@@ -7,9 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
-from ... import memory
-from ..call import Call
-from ..sizes import sizes_of
+from ...common import memory
+from ..common.call import Call
+from ..common.compiling import compile_side_by_side
+from ..common.dropout import PATCH_SPAN
+from ..common.sizes import sizes_of
 from .passes import Tensors, key_pass, output_pass, portable_attention, query_pass
 from .tiles import Extras, Strided, Variant
 
@@ -36,6 +38,7 @@ _PASSES = (output_pass, query_pass, key_pass)
 
 # For each kernel that didn't fit in its GPU's shared memory, the next one to try.
 _smaller: dict[Any, Tiling] = {}
+_compiled: set[Any] = set()
 
 
 def _width(size: int) -> int:
@@ -45,7 +48,7 @@ def _width(size: int) -> int:
 @functools.cache
 def _first_tiling(index: int, dtype: torch.dtype, width: int, extra_tiles: bool) -> Tiling:
     tiling = _TILINGS[max(width * dtype.itemsize, 128)][index]
-    if dtype == torch.float32:  # Exact products use no tensor cores, and far more registers.
+    if dtype == torch.float32:  # Exact GEMMs use no tensor cores, and far more registers.
         return Tiling(min(tiling.rows, 32), min(tiling.columns, 32), 4, 1)
     if extra_tiles:  # A mask or dropout bits take registers too.
         return tiling._replace(columns=min(tiling.columns, 32 if index == 2 else 64))
@@ -111,7 +114,7 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
         softcap=call.softcap is not None,
         dropout=call.dropout is not None,
     )
-    skew = sizes.first_row % 16 if call.dropout else 0
+    skew = sizes.first_row % PATCH_SPAN if call.dropout else 0
     programs = batch * (kv_heads if by_keys else heads) * -(-(sizes.rows + skew) // tiling.rows)
     return programs, (t, extras, *sizes, _PASSES[index], variant)
 
@@ -122,11 +125,30 @@ def tiling_for(index: int, t: Tensors, call: Call) -> Tiling:
     return _first_tiling(index, q.dtype, _width(max(q.shape[3], v.shape[3])), extra_tiles)
 
 
+def _compile_from(first: int, t: Tensors, call: Call, tiling: Tiling) -> None:
+    """Compile a pass, and beside it those that will follow."""
+    q, passes = t.q.data, [(first, t, tiling)]
+    if first > 0 or call.backward_follows:
+        meta = t.q.data.new_empty(0, device="meta")
+        dout = meta.new_empty(t.out.data.shape)
+        later = t if first else _with_gradients(t._replace(out=_strided(dout)), dout, meta, call)
+        passes += [(n, later, tiling_for(n, t, call)) for n in range(first + 1, len(_PASSES))]
+    jobs = []
+    for index, tensors, own in passes:
+        values = arguments(index, tensors, call, own)[1]
+        _compiled.add((index, q.device, q.dtype, values[-1], own))
+        options = {"grid": (1,), "num_warps": own.warps, "num_stages": own.stages}
+        jobs.append(functools.partial(portable_attention.warmup, *values, **options))
+    compile_side_by_side(f"triton, {q.dtype}, head size {q.shape[3]}", q.get_device(), jobs)
+
+
 def _run(index: int, t: Tensors, call: Call) -> None:
     q, tiling = t.q.data, tiling_for(index, t, call)
     while True:
         programs, values = arguments(index, t, call, tiling)
         kernel = (index, q.device, q.dtype, values[-1], tiling)
+        if kernel not in _compiled and not INTERPRETED:
+            _compile_from(index, t, call, tiling)
         if kernel not in _smaller:
             try:
                 with torch.cuda.device(q.get_device()):
@@ -140,14 +162,21 @@ def _run(index: int, t: Tensors, call: Call) -> None:
         tiling = _smaller[kernel]
 
 
-def _result(like: Tensor, shape: Any, call: Call) -> Strided:
-    dtype = torch.float32 if call.partial else like.dtype
+def _result(like: Tensor, shape: Any, dtype: torch.dtype, call: Call) -> Strided:
+    dtype = torch.float32 if call.partial else dtype
     return _strided(memory.empty(like, shape, call.memory_order, dtype))
+
+
+def _with_gradients(t: Tensors, dout: Tensor, like: Tensor, call: Call) -> Tensors:
+    """The backward's tensors. The new ones are on the device of `like`."""
+    dq, dk, dv = (_result(like, x.data.shape, x.data.dtype, call) for x in t[:3])
+    delta = like.new_empty(t.lse.shape, dtype=torch.float32)
+    return t._replace(delta=delta, dout=_strided(dout), dq=dq, dk=dk, dv=dv)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     batch, queries, heads, _ = q.shape
-    out = _result(q, (batch, queries, heads, v.shape[3]), call)
+    out = _result(q, (batch, queries, heads, v.shape[3]), q.dtype, call)
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
     _run(0, Tensors(_strided(q), _strided(k), _strided(v), out, lse), call)
     return out.data, lse
@@ -156,16 +185,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor
 def backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
 ) -> tuple[Tensor, Tensor, Tensor]:
-    lse = lse.contiguous()
-    tensors = Tensors._make(
-        [
-            *map(_strided, (q, k, v, out)),
-            lse,
-            torch.empty_like(lse),
-            _strided(dout if dout.stride(3) == 1 else dout.contiguous()),
-            *(_result(x, x.shape, call) for x in (q, k, v)),
-        ]
-    )
+    saved = Tensors(_strided(q), _strided(k), _strided(v), _strided(out), lse.contiguous())
+    tensors = _with_gradients(saved, dout if dout.stride(3) == 1 else dout.contiguous(), q, call)
     _run(1, tensors, call)
     _run(2, tensors, call)
     return tensors.dq.data, tensors.dk.data, tensors.dv.data

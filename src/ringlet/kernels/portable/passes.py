@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..sizes import Sizes
-from ..softcap import LOG2_E
+from ..common.sizes import Sizes
+from ..common.softcap import LOG2_E
 from . import tiles
 from .tiles import Extras, Strided
 
@@ -55,80 +55,83 @@ def _weights(extras: Extras, scores: tl.tensor, lse: tl.tensor, V: tl.constexpr)
 @triton.jit
 def output_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     batch, head, top = tiles.locate(sizes, sizes.heads, V)
-    walk = tiles.plan_walk(extras, sizes, batch, top, V)
+    block_range = tiles.find_block_range(extras, sizes, batch, top, V)
     kv_head = (batch, head // sizes.group)
-    q = _like_k(t.q, (batch, head), top, walk.first < walk.stop, V)
+    q = _like_k(t.q, (batch, head), top, block_range.first < block_range.stop, V)
     unit = tiles.score_unit(extras, V)
     highest = tl.full([V.rows], -3.4028234663852886e38, tl.float32)
     total = tl.full([V.rows], 0, tl.float32)
     weighted = tl.full([V.rows, V.value_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
-        for index in range(tiles.tile_count(walk, EDGE, V)):
-            left, wanted = tiles.next_columns(extras, walk, batch, index, EDGE, V)
+        for index in range(tiles.tile_count(block_range, EDGE, V)):
+            left, wanted = tiles.next_columns(extras, block_range, batch, index, EDGE, V)
             place = (batch, head, left, wanted)
             k = _like_k(t.k, kv_head, left, wanted, V)
-            scores, _ = tiles.scores_of(extras, walk, q, k, place, EDGE, V)
+            scores, _ = tiles.scores_of(extras, block_range, q, k, place, EDGE, V)
             raised = tl.maximum(highest, tl.max(scores, 1))
             weights = tl.exp2((scores - raised[:, None]) * (unit * LOG2_E))
             decay = tl.exp2((highest - raised) * (unit * LOG2_E))
             highest, total = raised, total * decay + tl.sum(weights, 1)
             if V.dropout:
-                weights = tl.where(tiles.kept(extras, sizes, walk, place, V), weights, 0.0)
+                weights = tl.where(tiles.kept(extras, sizes, block_range, place, V), weights, 0.0)
             v = _like_v(t.v, kv_head, left, wanted, V)
-            weighted = tiles.product(weights, v, weighted * decay[:, None])
+            weighted = tiles.gemm(weights, v, weighted * decay[:, None])
 
-    real = (walk.rows >= 0) & (walk.rows < sizes.rows)
+    real = (block_range.rows >= 0) & (block_range.rows < sizes.rows)
     out = weighted * (extras.rescale / tl.where(total == 0, 1.0, total))[:, None]
     tiles.store(t.out, batch, head, top, real, out, V.value_size)
     lse = highest * unit + tl.log(total)
-    tl.store(t.lse + (batch * sizes.heads + head) * sizes.rows + walk.rows, lse, real)
+    tl.store(t.lse + (batch * sizes.heads + head) * sizes.rows + block_range.rows, lse, real)
 
 
 @triton.jit
 def query_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     batch, head, top = tiles.locate(sizes, sizes.heads, V)
-    walk = tiles.plan_walk(extras, sizes, batch, top, V)
+    block_range = tiles.find_block_range(extras, sizes, batch, top, V)
     kv_head = (batch, head // sizes.group)
-    real, seeing = (walk.rows >= 0) & (walk.rows < sizes.rows), walk.first < walk.stop
+    real, seeing = (
+        (block_range.rows >= 0) & (block_range.rows < sizes.rows),
+        block_range.first < block_range.stop,
+    )
     q = _like_k(t.q, (batch, head), top, seeing, V)
     dout = _like_v(t.dout, (batch, head), top, seeing, V)
     out = _like_v(t.out, (batch, head), top, seeing, V)
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
-    statistics = (batch * sizes.heads + head) * sizes.rows + walk.rows
+    statistics = (batch * sizes.heads + head) * sizes.rows + block_range.rows
     tl.store(t.delta + statistics, delta, real)
     lse = tl.load(t.lse + statistics, real, float("inf"))
     dq = tl.full([V.rows, V.head_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
-        for index in range(tiles.tile_count(walk, EDGE, V)):
-            left, wanted = tiles.next_columns(extras, walk, batch, index, EDGE, V)
+        for index in range(tiles.tile_count(block_range, EDGE, V)):
+            left, wanted = tiles.next_columns(extras, block_range, batch, index, EDGE, V)
             place = (batch, head, left, wanted)
             k, v = _like_k(t.k, kv_head, left, wanted, V), _like_v(t.v, kv_head, left, wanted, V)
-            scores, slope = tiles.scores_of(extras, walk, q, k, place, EDGE, V)
-            d_weights = tiles.product(dout, v.T)
+            scores, slope = tiles.scores_of(extras, block_range, q, k, place, EDGE, V)
+            d_weights = tiles.gemm(dout, v.T)
             if V.dropout:
-                keep = tiles.kept(extras, sizes, walk, place, V)
+                keep = tiles.kept(extras, sizes, block_range, place, V)
                 d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
             d_scores = _weights(extras, scores, lse[:, None], V) * (d_weights - delta[:, None])
             if V.mask_grad:
-                tiles.add_mask_gradient(extras, walk, place, d_scores, V)
-            dq = tiles.product(d_scores * slope, k, dq)
+                tiles.add_mask_gradient(extras, block_range, place, d_scores, V)
+            dq = tiles.gemm(d_scores * slope, k, dq)
     tiles.store(t.dq, batch, head, top, real, dq * extras.scale, V.head_size)
 
 
 @triton.jit
 def key_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     batch, kv_head, top = tiles.locate(sizes, sizes.heads // sizes.group, V)
-    walk = tiles.plan_walk(extras, sizes, batch, top, V)
-    k = _like_k(t.k, (batch, kv_head), top, walk.first < walk.stop, V)
-    v = _like_v(t.v, (batch, kv_head), top, walk.first < walk.stop, V)
+    block_range = tiles.find_block_range(extras, sizes, batch, top, V)
+    k = _like_k(t.k, (batch, kv_head), top, block_range.first < block_range.stop, V)
+    v = _like_v(t.v, (batch, kv_head), top, block_range.first < block_range.stop, V)
     dk = tl.full([V.rows, V.head_width], 0, tl.float32)
     dv = tl.full([V.rows, V.value_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
-        count = tiles.tile_count(walk, EDGE, V)
+        count = tiles.tile_count(block_range, EDGE, V)
         # One loop over heads and tiles together keeps the loads pipelined across heads.
         for index in range(count * sizes.group):
             head = kv_head * sizes.group + index // count
-            left, wanted = tiles.next_columns(extras, walk, batch, index % count, EDGE, V)
+            left, wanted = tiles.next_columns(extras, block_range, batch, index % count, EDGE, V)
             place = (batch, head, left, wanted)
             q = _like_k(t.q, (batch, head), left, wanted, V)
             dout = _like_v(t.dout, (batch, head), left, wanted, V)
@@ -136,17 +139,17 @@ def key_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
             statistics += tl.arange(0, V.columns)
             lse = tl.load(t.lse + statistics, wanted, float("inf"))
             delta = tl.load(t.delta + statistics, wanted, 0.0)
-            scores, slope = tiles.scores_of(extras, walk, k, q, place, EDGE, V)
-            d_weights = tiles.product(v, dout.T)
+            scores, slope = tiles.scores_of(extras, block_range, k, q, place, EDGE, V)
+            d_weights = tiles.gemm(v, dout.T)
             weights = _weights(extras, scores, lse[None, :], V)
             surviving = weights
             if V.dropout:
-                keep = tiles.kept(extras, sizes, walk, place, V)
+                keep = tiles.kept(extras, sizes, block_range, place, V)
                 d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
                 surviving = tl.where(keep, weights, 0.0)
-            dv = tiles.product(surviving, dout, dv)
-            dk = tiles.product(weights * (d_weights - delta[None, :]) * slope, q, dk)
-    real = (walk.rows >= 0) & (walk.rows < sizes.rows)
+            dv = tiles.gemm(surviving, dout, dv)
+            dk = tiles.gemm(weights * (d_weights - delta[None, :]) * slope, q, dk)
+    real = (block_range.rows >= 0) & (block_range.rows < sizes.rows)
     tiles.store(t.dk, batch, kv_head, top, real, dk * extras.scale, V.head_size)
     tiles.store(t.dv, batch, kv_head, top, real, dv * extras.rescale, V.value_size)
 

@@ -1,6 +1,6 @@
 """What the forward and backward passes share: finding, loading and scoring tiles.
 
-A program owns one tile of rows, which are queries or (for dK and dV) keys, and walks the tiles of
+A program owns one tile of rows, which are queries or (for dK and dV) keys, and visits the tiles of
 the other kind, its columns. The band, packing and padding all reduce to one range of columns for
 each row. The tiles inside every row's range need no masking, and those outside all are skipped:
 
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..dropout import ROUNDS
-from ..sizes import Sizes
-from ..softcap import tanh
+from ..common.dropout import PATCH_SPAN, ROUNDS
+from ..common.sizes import Sizes
+from ..common.softcap import tanh
 
-_ROUNDS = tl.constexpr(ROUNDS)
+_ROUNDS, _PATCH_SPAN = tl.constexpr(ROUNDS), tl.constexpr(PATCH_SPAN)
 _FAR = tl.constexpr(2**30)
 
 
@@ -61,7 +61,7 @@ class Extras(NamedTuple):
     mask_grad: Any
 
 
-class Walk(NamedTuple):
+class BlockRange(NamedTuple):
     """A program's rows, and the columns that they see."""
 
     top: Any  # the first row
@@ -79,12 +79,12 @@ class Walk(NamedTuple):
 @triton.jit
 def _skew(first: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """Tiles start this far before 0, so that they hold whole patches of dropout bits."""
-    return first % 16 if V.dropout else 0
+    return first % _PATCH_SPAN if V.dropout else 0
 
 
 @triton.jit
 def locate(sizes: Sizes, heads: tl.tensor, V: tl.constexpr) -> tuple:
-    """This program's batch entry, head and first row. Under a causal mask, long walks go first."""
+    """This program's batch entry, head and first row. Under a causal mask, long tiles go first."""
     skew = _skew(sizes.first_row, V)
     tiles = tl.cdiv(sizes.rows + skew, V.rows)
     head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -115,9 +115,9 @@ def _span_of_key_mask(extras: Extras, batch: tl.tensor, keys: tl.tensor) -> tupl
 
 
 @triton.jit
-def plan_walk(
+def find_block_range(
     extras: Extras, sizes: Sizes, batch: tl.tensor, top: tl.tensor, V: tl.constexpr
-) -> Walk:
+) -> BlockRange:
     rows = top + tl.arange(0, V.rows)
     real = (rows >= 0) & (rows < sizes.rows)
     first = tl.maximum(rows + sizes.lo, 0)
@@ -144,7 +144,7 @@ def plan_walk(
     stop_interior = (tl.min(tl.where(real, stop, _FAR)) + skew) // V.columns
     stop_interior = tl.minimum(stop_interior, stop_tile)
     stop_interior = tl.where(gaps, first_interior, tl.maximum(stop_interior, first_interior))
-    return Walk(
+    return BlockRange(
         top,
         rows,
         first,
@@ -159,14 +159,18 @@ def plan_walk(
 
 
 @triton.jit
-def tile_count(walk: Walk, EDGE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    return walk.edges if EDGE else (walk.interior_end - walk.interior_begin) // V.columns
+def tile_count(block_range: BlockRange, EDGE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return (
+        block_range.edges
+        if EDGE
+        else (block_range.interior_end - block_range.interior_begin) // V.columns
+    )
 
 
 @triton.jit
 def next_columns(
     extras: Extras,
-    walk: Walk,
+    block_range: BlockRange,
     batch: tl.tensor,
     index: tl.tensor,
     EDGE: tl.constexpr,
@@ -177,14 +181,18 @@ def next_columns(
     Padding may hold NaN, and a weight of 0 wouldn't hide that, so it is loaded as zeros.
     """
     if EDGE:
-        left = walk.edge_begin + index * V.columns
-        left += tl.where(left < walk.interior_begin, 0, walk.interior_end - walk.interior_begin)
+        left = block_range.edge_begin + index * V.columns
+        left += tl.where(
+            left < block_range.interior_begin,
+            0,
+            block_range.interior_end - block_range.interior_begin,
+        )
         columns = left + tl.arange(0, V.columns)
-        wanted = (columns >= walk.begin) & (columns < walk.end)
+        wanted = (columns >= block_range.begin) & (columns < block_range.end)
         if V.key_mask and not V.rows_are_keys:
             wanted = _visible_keys(extras, batch, columns, wanted)
     else:
-        left = walk.interior_begin + index * V.columns
+        left = block_range.interior_begin + index * V.columns
         wanted = tl.full([V.columns], True, tl.int1)
     return left, wanted
 
@@ -238,30 +246,35 @@ def store(
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+def gemm(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
 @triton.jit
 def _mask_addresses(
-    mask: Strided, batch: tl.tensor, head: tl.tensor, walk: Walk, left: tl.tensor, wanted: tl.tensor
+    mask: Strided,
+    batch: tl.tensor,
+    head: tl.tensor,
+    block_range: BlockRange,
+    left: tl.tensor,
+    wanted: tl.tensor,
 ) -> tuple:
-    rows = walk.rows.to(tl.int64)[:, None]
+    rows = block_range.rows.to(tl.int64)[:, None]
     columns = (left + tl.arange(0, wanted.shape[0])).to(tl.int64)[None, :]
     addresses = mask.data + batch * mask.strides[0] + head * mask.strides[1]
     addresses += rows * mask.strides[2] + columns * mask.strides[3]
-    return addresses, (walk.first < walk.stop)[:, None] & wanted[None, :]
+    return addresses, (block_range.first < block_range.stop)[:, None] & wanted[None, :]
 
 
 @triton.jit
 def add_mask_gradient(
-    extras: Extras, walk: Walk, place: tl.tuple, d_scores: tl.tensor, V: tl.constexpr
+    extras: Extras, block_range: BlockRange, place: tl.tuple, d_scores: tl.tensor, V: tl.constexpr
 ) -> None:
     batch, head, left, wanted = place
-    addresses, inside = _mask_addresses(extras.mask_grad, batch, head, walk, left, wanted)
+    addresses, inside = _mask_addresses(extras.mask_grad, batch, head, block_range, left, wanted)
     if V.mask_grad_shared:  # One addition for each row would be slow, and its rounding would grow.
         d_scores = tl.sum(tl.where(inside, d_scores, 0.0), 0)[None, :]
-        inside = (walk.rows == tl.maximum(walk.top, 0))[:, None] & wanted[None, :]
+        inside = (block_range.rows == tl.maximum(block_range.top, 0))[:, None] & wanted[None, :]
     tl.atomic_add(addresses, d_scores, inside, sem="relaxed")
 
 
@@ -274,7 +287,7 @@ def score_unit(extras: Extras, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def scores_of(
     extras: Extras,
-    walk: Walk,
+    block_range: BlockRange,
     own: tl.tensor,
     other: tl.tensor,
     place: tl.tuple,
@@ -283,7 +296,7 @@ def scores_of(
 ) -> tuple:
     """A tile's scores in `score_unit`s, -inf where hidden, and the slope of the soft cap."""
     batch, head, left, wanted = place
-    scores = product(own, other.T)
+    scores = gemm(own, other.T)
     slope = 1.0
     if V.softcap:
         capped = tanh(scores * (extras.scale / extras.softcap))
@@ -291,7 +304,7 @@ def scores_of(
     elif V.added_mask:
         scores *= extras.scale
     if V.added_mask or V.bool_mask:
-        addresses, inside = _mask_addresses(extras.mask, batch, head, walk, left, wanted)
+        addresses, inside = _mask_addresses(extras.mask, batch, head, block_range, left, wanted)
         entries = tl.load(addresses, inside, 0)
         if V.added_mask:
             scores += entries.to(tl.float32)
@@ -299,7 +312,7 @@ def scores_of(
             scores = tl.where(entries != 0, scores, float("-inf"))
     if EDGE:
         columns = (left + tl.arange(0, V.columns))[None, :]
-        visible = (columns >= walk.first[:, None]) & (columns < walk.stop[:, None])
+        visible = (columns >= block_range.first[:, None]) & (columns < block_range.stop[:, None])
         if V.key_mask:
             visible = visible & wanted[None, :]
         scores = tl.where(visible, scores, float("-inf"))
@@ -313,11 +326,13 @@ def _kept_bytes(word: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(extras: Extras, sizes: Sizes, walk: Walk, place: tl.tuple, V: tl.constexpr) -> tl.tensor:
+def kept(
+    extras: Extras, sizes: Sizes, block_range: BlockRange, place: tl.tuple, V: tl.constexpr
+) -> tl.tensor:
     """Which of a tile's weights survive. See Note [Dropout bits]."""
     batch, head, left, _ = place
     zeros = tl.full([V.rows // 4, V.columns // 4], 0, tl.int32)
-    rows = zeros + (sizes.first_row + walk.top) // 4 + tl.arange(0, V.rows // 4)[:, None]
+    rows = zeros + (sizes.first_row + block_range.top) // 4 + tl.arange(0, V.rows // 4)[:, None]
     columns = zeros + (sizes.first_column + left) // 4 + tl.arange(0, V.columns // 4)[None, :]
     heads, batches = zeros + (sizes.first_head + head).to(tl.int32), zeros + batch.to(tl.int32)
     seed = tl.load(extras.seed)

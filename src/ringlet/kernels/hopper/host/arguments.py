@@ -1,4 +1,4 @@
-"""From tensors and a `Call` to the arguments that both kernels take."""
+"""From tensors and a `Call` to the arguments that the forward and the backward both take."""
 
 import functools
 from collections.abc import Sequence
@@ -7,27 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...call import Call
-from ...eight_bit import TAIL
-from ...sizes import Sizes
-from ...softcap import LOG2_E
-from ..compat import BareDescriptor
+from ....common.memory import has_aligned_rows
+from ...common.call import Call
+from ...common.sizes import Sizes
+from ...common.softcap import LOG2_E
+from ..global_memory import UNIT
 from ..registers import ROWS
-from ..results import UNIT, Result
-from ..walk import Extras, Variant, skew_mask
+from ..variant import Extras, Variant, skew_mask
 from .tables import list_key_runs, packed_bounds
 
-# An H100's L2 is two halves of 25 MiB, each of which caches what its own multiprocessors read.
+# An H100's L2 is two halves of 25 MiB, each of which caches what its own SMs read.
 _CACHED_BYTES = 16 * 2**20
+_UNIT, _LOG2_E = UNIT.value, LOG2_E.value
 
 
 @functools.cache
-def multiprocessors(device: int) -> int:
+def sm_count(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def usable_multiprocessors(device: int, call: Call) -> int:
-    total = multiprocessors(device)
+def usable_sms(device: int, call: Call) -> int:
+    total = sm_count(device)
     return max(total - call.spare_multiprocessors, total // 2)  # A slice of a GPU has few.
 
 
@@ -36,48 +36,37 @@ def width_for(*head_sizes: int) -> int:
     return next(width for width in (64, 128, 256) if width >= max(head_sizes))
 
 
-def options_of(call: Call) -> tuple[str, ...]:
+def option_flags(call: Call) -> dict[str, bool]:
     """The fields of a `Variant` that a call's options set."""
     given = call.packing, call.key_mask, call.softcap, call.dropout
     names = "packed", "key_mask", "softcap", "dropout"
-    return tuple(name for name, value in zip(names, given, strict=True) if value is not None)
+    return {name: True for name, value in zip(names, given, strict=True) if value is not None}
 
 
-def fits_tma(strides: Sequence[int], itemsize: int) -> bool:
-    """TMA needs rows that are contiguous and start on multiples of 16 bytes."""
-    return strides[3] == 1 and not any(stride * itemsize % 16 for stride in strides[:3])
+def kind_of(call: Call) -> tuple[Any, ...]:
+    """For the key of a cached launch: all of a call but its tensors, its band and its position."""
+    return (
+        call.scale,
+        call.softcap,
+        call.packing is None,
+        call.key_mask is None,
+        call.dropout and (call.dropout.threshold, call.first_query),
+        call.deterministic,
+        call.partial,
+        call.wants_lse,
+        call.memory_order,
+        call.spare_multiprocessors,
+        call.backward_follows,
+    )
 
 
 def for_tma(x: Tensor) -> Tensor:
-    if fits_tma(x.stride(), x.element_size()) and x.data_ptr() % 16 == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x if has_aligned_rows(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def heads_first(values: Sequence[int]) -> tuple[int, ...]:
-    return values[0], values[2], values[1], values[3]
-
-
-def descriptor(x: Tensor) -> BareDescriptor:
-    return BareDescriptor(x, heads_first(x.shape), heads_first(x.stride()))
-
-
-def geometry(x: Tensor) -> tuple[tuple[int, ...], int]:
-    """The strides and size of a `Result`."""
-    return tuple([stride // UNIT.value for stride in x.stride()[:3]]), x.shape[3] // UNIT.value
-
-
-def result(x: Tensor, factor: float = 1.0) -> Result:
-    return Result(x, *geometry(x), factor)
-
-
-def factors_for(q: Tensor, k: Tensor, call: Call) -> tuple[Any, ...]:
-    """The first two fields of `scaling.Factors`."""
-    if call.descales is not None:
-        return tuple([(x, *x.stride()) for x in call.descales[:2]])
-    return tuple(
-        [(x.data_ptr() + x.shape[3] - TAIL, *[n // 4 for n in x.stride()[:3]]) for x in (q, k)]
-    )
+def geometry(strides: Sequence[int], size: int) -> tuple[tuple[int, int, int], int]:
+    """The `strides` and `size` of a `GlobalTensor`."""
+    return (strides[0] // _UNIT, strides[1] // _UNIT, strides[2] // _UNIT), size // _UNIT
 
 
 def skew(first: int, variant: Variant) -> int:
@@ -88,31 +77,35 @@ def tiles_in_head(sizes: Sizes, variant: Variant) -> int:
     return -(-(sizes.rows + skew(sizes.first_row, variant)) // (ROWS.value * variant.groups))
 
 
-def is_banded(sizes: Sizes) -> bool:
-    return sizes.lo > -sizes.rows or sizes.hi < sizes.columns
+def is_banded(call: Call) -> bool:
+    return call.lo is not None or call.hi is not None
 
 
-def section_for(sizes: Sizes, variant: Variant, bytes_for_each_column: float) -> int:
-    """How many heads to work on together, so that their long walks can all go first."""
-    if not (is_banded(sizes) or variant.packed):
-        return 1  # All walks are alike.
-    return max(int(_CACHED_BYTES // (bytes_for_each_column * sizes.columns)), 1)
+def section_for(call: Call, bytes_in_head: float) -> int:
+    """How many heads to work on together, so that their longest tiles can all go first."""
+    if not (is_banded(call) or call.packing):
+        return 1  # All tiles are alike.
+    return max(int(_CACHED_BYTES // bytes_in_head), 1)
 
 
-def extras_for(call: Call, sizes: Sizes, variant: Variant) -> Extras:
+def scalar_extras(call: Call) -> Extras:
+    """With stand-ins for the tensors."""
+    scales = (call.softcap or call.scale) * _LOG2_E, call.scale / (call.softcap or 1)
+    return Extras(*scales, call.dropout.rescale if call.dropout else 1.0, 0, 0, 0, 0)
+
+
+def with_tensors(extras: Extras, call: Call, sizes: Sizes, variant: Variant) -> Extras:
+    """This launches the kernels that make the tables."""
     key_mask: Any = 0
     key_runs: Any = 0
     if call.key_mask is not None:
-        key_mask = call.key_mask.contiguous().view(torch.uint8)
+        key_mask = call.key_mask.contiguous()
         if not variant.rows_are_keys:
             key_runs = list_key_runs(key_mask, variant.columns, skew(call.first_key, variant))
-    packing = call.packing.transposed() if call.packing and variant.rows_are_keys else call.packing
     return Extras(
-        (call.softcap or call.scale) * LOG2_E.value,
-        call.scale / (call.softcap or 1),
-        call.dropout.rescale if call.dropout else 1.0,
+        *extras[:3],
         call.dropout.seed if call.dropout else 0,
-        packed_bounds(packing, sizes) if packing else 0,
+        packed_bounds(call.packing, sizes, variant) if call.packing else 0,
         key_mask,
         key_runs,
     )

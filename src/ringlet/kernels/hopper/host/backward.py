@@ -1,153 +1,184 @@
-"""Launching the backward kernel for keys, and unless that adds up dQ too, again for queries."""
+"""Launching the backward. All that doesn't depend on addresses is worked out once, and cached.
+
+    preprocess  ->  pass over keys: dK, dV, and dQ by atomics  ->  postprocess dQ
+
+Without atomics, a pass over queries takes the place of the postprocess.
+"""
 
 import dataclasses
-import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .... import memory
-from ...call import Call
-from ...sizes import Sizes, sizes_of
-from ..compat import starter
+from ....common.host_time import Memo
+from ....common.memory import strides_in
+from ...common.call import Call
+from ...common.sizes import Sizes, sizes_of
 from ..registers import ROWS
 from ..rowwise import ROWS_AT_ONCE
-from ..tickets import Queue
-from ..walk import Variant
-from . import arguments, binaries
-from .arguments import descriptor, result
+from ..variant import Variant
+from . import arguments, binaries, tables, tiling
+from .arguments import for_tma, geometry, kind_of
+from .launcher import Launcher, load_all
 
-# Storing a tile's gradients in fp32 and summing them later takes about this many steps.
-_SUMMING_COST = 8
-
-
-def variant_for(width: int, call: Call, by_keys: bool) -> Variant:
-    """Steps are as wide as the registers allow, beside one sum or two."""
-    busy = call.softcap is not None or call.dropout is not None
-    columns = 64 if width == 256 or (width == 128 and (by_keys or busy)) else 128
-    return Variant(
-        width,
-        groups=2,
-        columns=columns,
-        stages=2 if columns * width == 128 * 128 else 3,
-        rows_are_keys=by_keys,
-        adds_dq=by_keys and width < 256 and not call.deterministic,
-        **dict.fromkeys(arguments.options_of(call), True),
-    )
-
-
-def _span(sizes: Sizes, variant: Variant, tiles: int, multiprocessors: int) -> int:
-    """How many of a group's query heads one program sums. Fewer make more tiles to deal out."""
-    steps = -(-sizes.columns // variant.columns)
-
-    def duration(span: int) -> float:
-        parts = sizes.group // span
-        rounds = tiles * parts / multiprocessors
-        # A band's walks are half as long on average, and the short ones fill the gaps.
-        longest_walks = max(rounds / 2, 1) if arguments.is_banded(sizes) else math.ceil(rounds)
-        return longest_walks * steps * span + (parts > 1) * rounds * _SUMMING_COST
-
-    return min(
-        (span for span in range(sizes.group, 0, -1) if sizes.group % span == 0), key=duration
-    )
+_COUNTS = 4  # words at the start of the workspace: one for each pass's tile queue
+_launches: Memo[Any, "BackwardLaunch"] = Memo()
 
 
 def backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
 ) -> tuple[Tensor, Tensor, Tensor]:
-    with torch.cuda.device(q.get_device()):
-        dout, q, k, v, out = map(arguments.for_tma, (dout, q, k, v, out))
-        return _Backward(dout, q, k, v, out, lse.contiguous(), call).run()
+    device = q.get_device()
+    if device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return backward(dout, q, k, v, out, lse, call)
+    place = call.lo, call.hi, call.first_head, call.first_query, call.first_key
+    key = device, q.dtype, q.shape, v.shape, place, kind_of(call)
+    if (launch := _launches.get(key)) is None:
+        launch = BackwardLaunch(q, v, call)
+        load_all(f"hopper's backward, {q.dtype}, head sizes to {launch.width}", launch.launchers)
+        _launches.keep(key, launch)
+    dout, q, k, v, out = map(for_tma, (dout, q, k, v, out))
+    return launch.run(dout, q, k, v, out, lse.contiguous(), call)
 
 
-class _Backward:
-    def __init__(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
-    ) -> None:
-        self.dout, self.q, self.k, self.v, self.out, self.call = dout, q, k, v, out, call
-        self.device, self.width = q.get_device(), arguments.width_for(q.shape[3], v.shape[3])
-        self.multiprocessors = arguments.usable_multiprocessors(self.device, call)
-        self.dtype = torch.float32 if call.partial else q.dtype
-        self.statistics = lse, torch.empty_like(lse)
-        self.counts = q.new_empty(4, dtype=torch.int32)  # one for each launch's queue
-        self.dq_sums: Tensor | int = 0
+class _Gradient(NamedTuple):
+    """How one of dq, dk and dv is stored."""
 
-    def run(self) -> tuple[Tensor, Tensor, Tensor]:
-        q, call, device, width = self.q, self.call, self.device, self.width
-        batch, queries, heads, _ = q.shape
-        variant = variant_for(width, call, by_keys=True)
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    fields: tuple[Any, ...]  # those of its `GlobalTensor`, after the address
+
+
+class _Pass(NamedTuple):
+    kernel: Launcher
+    programs: int
+    gradients: slice  # of dq, dk and dv
+    span: int
+    queue: tuple[int, ...]  # the fields of its `TileQueue`, after the count's address
+    sizes: Sizes
+    variant: Variant
+
+
+class BackwardLaunch:
+    """The kernels of one kind of backward, and their arguments but for addresses."""
+
+    def __init__(self, q: Tensor, v: Tensor, call: Call) -> None:
+        device, (batch, queries, heads, head_size) = q.get_device(), q.shape
+        _, keys, kv_heads, value_size = v.shape
+        self.width = width = arguments.width_for(head_size, value_size)
+        variant = tiling.backward_variant(width, call, by_keys=True)
+        self.extras = arguments.scalar_extras(call)
+        self.has_tensors = variant.packed or variant.key_mask or variant.dropout
+
+        span = group = heads // kv_heads
+        if group > 1 and not call.deterministic:  # It depends on the heads, which Ulysses changes.
+            sizes = sizes_of(q.shape, v.shape, call, by_keys=True)
+            tiles = batch * kv_heads * arguments.tiles_in_head(sizes, variant)
+            span = tiling.span_for(call, sizes, variant, tiles, arguments.usable_sms(device, call))
+        self.parts = parts = group // span  # of dK and dV, to be summed
+        dtype = torch.float32 if call.partial else q.dtype
+        kv_dtype = dtype if parts == 1 else torch.float32
+        self.gradients = [
+            _gradient(call, q.shape, dtype, call.scale),
+            _gradient(call, (batch, keys, kv_heads * parts, head_size), kv_dtype, call.scale),
+            _gradient(
+                call, (batch, keys, kv_heads * parts, value_size), kv_dtype, self.extras.rescale
+            ),
+        ]
+
+        passes = [(variant, slice(1, 3), span)]
+        if width == 256:
+            passes = [
+                (dataclasses.replace(variant, skips_dv=True), slice(1, 2), span),
+                (dataclasses.replace(variant, skips_dk=True), slice(2, 3), span),
+            ]
+        if not variant.adds_dq:
+            passes.append((tiling.backward_variant(width, call, by_keys=False), slice(0, 1), 1))
+        self.passes = [self._pass(q, v, call, *each) for each in passes]
+
         skew = arguments.skew(call.first_query, variant)
         padded = -(-(queries + skew) // variant.columns) * variant.columns
-        rows = batch * heads * padded
+        self.padded_rows = batch * heads * padded
+        self.preprocess = binaries.backward_preprocess(device, q.dtype, width, variant.adds_dq)
+        self.preprocess_sizes = heads, queries, padded, width, variant.adds_dq
+        self.launchers = [self.preprocess, *(each.kernel for each in self.passes)]
+        for each in self.passes:
+            self.launchers += tables.launchers_for(device, call, each.variant)
+
+        # One allocation holds the counts, then delta, then dQ's spare parts and its accumulator.
+        self.workspace_size = -(-(_COUNTS + batch * heads * queries) // 128) * 128
+        self.postprocess, self.dq_accum_at = None, 0
         if variant.adds_dq:
-            spare = arguments.multiprocessors(device) * ROWS.value**2  # see `shared_dq.add`
-            self.dq_sums = q.new_empty(spare + rows * width, dtype=torch.float32)[spare:]
-        before = binaries.before_backward(device, q.dtype, width, variant.adds_dq)
-        starter(before, device, rows // ROWS_AT_ONCE.value)(
-            *(result(self.out), result(self.dout), self.statistics, self.dq_sums, self.counts),
-            *(heads, queries, padded, width, variant.adds_dq),
+            self.workspace_size += arguments.sm_count(device) * ROWS.value**2
+            self.dq_accum_at = 4 * self.workspace_size
+            self.workspace_size += self.padded_rows * width
+            self.postprocess = binaries.backward_postprocess(device, dtype, width)
+            self.postprocess_sizes = heads, queries, padded, skew, width
+            self.launchers.append(self.postprocess)
+
+    def _pass(
+        self, q: Tensor, v: Tensor, call: Call, variant: Variant, gradients: slice, span: int
+    ) -> _Pass:
+        device, by_keys = q.get_device(), variant.rows_are_keys
+        sizes = sizes_of(q.shape, v.shape, call, by_keys)
+        heads = sizes.heads // span
+        tiles = len(q) * heads * arguments.tiles_in_head(sizes, variant)
+        streamed = span * (4 + 4 * variant.adds_dq) if by_keys else 4 / sizes.group  # bytes
+        section = arguments.section_for(call, streamed * self.width * sizes.columns)
+        kernel = binaries.backward(device, q.dtype, self.gradients[gradients.start].dtype, variant)
+        programs = min(tiles, arguments.usable_sms(device, call))
+        return _Pass(kernel, programs, gradients, span, (tiles, heads, section, 1), sizes, variant)
+
+    def run(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        workspace = lse.new_empty(self.workspace_size)
+        counts_at, value_size = workspace.data_ptr(), v.shape[3]
+        statistics, dq_accum_at = (
+            (lse.data_ptr(), counts_at + 4 * _COUNTS),
+            counts_at + self.dq_accum_at,
         )
-        dk, dv = self._key_pass(variant)
-        dq = memory.empty(q, q.shape, call.memory_order, self.dtype)
-        if variant.adds_dq:
-            starter(binaries.finish_dq(device, self.dtype, width), device, rows // 64)(
-                self.dq_sums, result(dq, call.scale), heads, queries, padded, skew, width
+        self.preprocess(
+            self.padded_rows // ROWS_AT_ONCE.value,
+            (out.data_ptr(), *geometry(out.stride(), value_size), 1.0),
+            (dout.data_ptr(), *geometry(dout.stride(), value_size), 1.0),
+            *(statistics, dq_accum_at, counts_at, *self.preprocess_sizes),
+        )
+        dq, dk, dv = gradients = [
+            q.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in self.gradients
+        ]
+        stored = tuple(
+            [(x.data_ptr(), *own.fields) for x, own in zip(gradients, self.gradients, strict=True)]
+        )
+        for number, each in enumerate(self.passes):
+            tensors = (k, v, q, dout) if each.variant.rows_are_keys else (q, dout, k, v)
+            extras = self.extras
+            if self.has_tensors:
+                extras = arguments.with_tensors(extras, call, each.sizes, each.variant)
+            each.kernel(
+                each.programs,
+                *each.kernel.tensor_maps(*tensors),
+                statistics,
+                stored[each.gradients],
+                dq_accum_at,
+                each.span,
+                (counts_at + 4 * number, *each.queue),
+                each.sizes,
+                extras,
+                each.variant,
             )
-        else:
-            self._launch(variant_for(width, call, by_keys=False), [dq], [call.scale], span=1)
+        if self.postprocess:
+            self.postprocess(
+                self.padded_rows // 64, dq_accum_at, stored[0], *self.postprocess_sizes
+            )
+        if self.parts > 1:
+            dk, dv = (x.unflatten(2, (-1, self.parts)).sum(3) for x in (dk, dv))
         return dq, dk, dv
 
-    def _key_pass(self, variant: Variant) -> list[Tensor]:
-        batch, keys, kv_heads, _ = self.k.shape
-        span = group = self.q.shape[2] // kv_heads
-        # The span depends on the head count, which Ulysses changes.
-        if group > 1 and not self.call.deterministic:
-            sizes = sizes_of(self.q.shape, self.k.shape, self.call, by_keys=True)
-            tiles = batch * kv_heads * arguments.tiles_in_head(sizes, variant)
-            span = _span(sizes, variant, tiles, self.multiprocessors)
-        parts = group // span
-        dtype = self.dtype if parts == 1 else torch.float32
-        gradients = [
-            memory.empty(
-                x, (batch, keys, kv_heads * parts, x.shape[3]), self.call.memory_order, dtype
-            )
-            for x in (self.k, self.v)
-        ]
-        factors = [self.call.scale, self.call.dropout.rescale if self.call.dropout else 1.0]
-        if self.width < 256:
-            self._launch(variant, gradients, factors, span)
-        else:
-            dk_alone = dataclasses.replace(variant, skips_dv=True)
-            self._launch(dk_alone, gradients[:1], factors[:1], span)
-            dv_alone = dataclasses.replace(variant, skips_dk=True)
-            self._launch(dv_alone, gradients[1:], factors[1:], span)
-        return gradients if parts == 1 else [x.unflatten(2, (-1, parts)).sum(3) for x in gradients]
 
-    def _launch(
-        self, variant: Variant, gradients: list[Tensor], factors: list[float], span: int
-    ) -> None:
-        call, by_keys = self.call, variant.rows_are_keys
-        sizes = sizes_of(self.q.shape, self.k.shape, call, by_keys)
-        extras = arguments.extras_for(call, sizes, variant)
-        heads = sizes.heads // span
-        tiles = len(self.q) * heads * arguments.tiles_in_head(sizes, variant)
-        streamed_bytes = self.width * (
-            span * (4 + 4 * variant.adds_dq) if by_keys else 4 / sizes.group
-        )
-        section = arguments.section_for(sizes, variant, streamed_bytes)
-        count = self.counts.data_ptr() + (by_keys + variant.skips_dk) * self.counts.itemsize
-        pairs = (
-            [self.k, self.v, self.q, self.dout] if by_keys else [self.q, self.dout, self.k, self.v]
-        )
-        kernel = binaries.backward(self.device, self.q.dtype, gradients[0].dtype, variant)
-        starter(kernel, self.device, min(tiles, self.multiprocessors))(
-            *map(descriptor, pairs),
-            self.statistics,
-            tuple(map(result, gradients, factors)),
-            self.dq_sums,
-            span,
-            Queue(count, tiles, heads, section, 1),
-            sizes,
-            extras,
-            variant,
-        )
+def _gradient(call: Call, shape: Any, dtype: torch.dtype, factor: float) -> _Gradient:
+    strides = strides_in(call.memory_order, shape)
+    return _Gradient(tuple(shape), strides, dtype, (*geometry(strides, shape[3]), factor))

@@ -1,24 +1,26 @@
-"""Compiling each variant once, for example arguments that promise nothing about real ones.
+"""The launcher of each variant. It is compiled for example arguments that promise nothing.
 
-Triton would compile again for an integer that is 1 or a multiple of 16, and for an aligned pointer.
-The functions' `device` only keys their caches: they compile for the current one.
+Triton would otherwise compile again for an integer that is 1 or a multiple of 16, and for an
+aligned pointer.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...sizes import Sizes
+from ...common.sizes import Sizes
 from .. import rowwise, tables
 from ..backward import hopper_attention_backward
 from ..forward import hopper_attention_forward
+from ..global_memory import GlobalTensor
 from ..registers import ROWS
-from ..results import Result
-from ..tickets import Queue
-from ..walk import Extras, Variant
+from ..tile_scheduler import TileQueue
+from ..variant import Extras, Variant
+from .launcher import Launcher
 
 _INT = 3
 _ELEMENTS = {
@@ -44,8 +46,8 @@ def _descriptor(dtype: torch.dtype, rows: int, width: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(example, block, layout)
 
 
-def _result(dtype: torch.dtype) -> Result:
-    return Result(_aligned(dtype), (_INT,) * 3, _INT, 1.0)
+def _global_tensor(dtype: torch.dtype) -> GlobalTensor:
+    return GlobalTensor(_aligned(dtype), (_INT,) * 3, _INT, 1.0)
 
 
 def _sizes_and_extras() -> tuple[Sizes, Extras]:
@@ -61,8 +63,27 @@ def _compile(kernel: Any, *examples: Any, **options: Any) -> Any:
     return kernel.warmup(*examples, grid=(1,), enable_fp_fusion=True, **{"num_warps": 4} | options)
 
 
-@functools.cache
-def forward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
+def _one_launcher_each(compile_kernel: Callable[..., Any]) -> Callable[..., Launcher]:
+    """The result takes a device, and then the arguments of `compile_kernel`."""
+    launchers: dict[Any, Launcher] = {}
+
+    def launcher_for(device: int, *arguments: Any) -> Launcher:
+        if (key := (device, arguments)) not in launchers:
+            # If two threads get here, both must use one launcher, and so one lock.
+            job = functools.partial(compile_kernel, *arguments)
+            launchers.setdefault(key, Launcher(device, job))
+        return launchers[key]
+
+    return launcher_for
+
+
+@_one_launcher_each
+def clear_semaphores() -> Any:
+    return _compile(rowwise.clear_semaphores, _aligned(torch.int32), _INT, _INT, launch_pdl=True)
+
+
+@_one_launcher_each
+def forward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
     """`dtype` is that of q and k."""
     scaled, strided = dtype.itemsize == 1, (_unaligned(torch.float32), _INT, _INT, _INT)
     return _compile(
@@ -70,7 +91,7 @@ def forward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: Va
         _descriptor(dtype, ROWS.value, variant.width),
         _descriptor(dtype, variant.columns, variant.width),
         _descriptor(torch.bfloat16 if scaled else dtype, variant.columns, variant.width),
-        _result(out_dtype),
+        _global_tensor(out_dtype),
         _unaligned(torch.float32),
         strided,
         _aligned(torch.int32),
@@ -83,52 +104,56 @@ def forward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: Va
     )
 
 
-@functools.cache
-def backward(device: int, dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
+@_one_launcher_each
+def backward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
     heights = 2 * ROWS.value, 2 * ROWS.value, variant.columns, variant.columns
     return _compile(
         hopper_attention_backward,
         *(_descriptor(dtype, rows, variant.width) for rows in heights),
         _statistics(),
-        (_result(out_dtype),) * (1 + (variant.rows_are_keys and variant.width < 256)),
+        (_global_tensor(out_dtype),) * (1 + (variant.rows_are_keys and variant.width < 256)),
         _aligned(torch.float32),
         _INT,
-        Queue(_unaligned(torch.int32), *[_INT] * 4),
+        TileQueue(_unaligned(torch.int32), *[_INT] * 4),
         *_sizes_and_extras(),
         variant,
         maxnreg=168,
     )
 
 
-@functools.cache
-def before_backward(device: int, dtype: torch.dtype, width: int, adds_dq: bool) -> Any:
-    tensors = _result(dtype), _result(dtype), _statistics()
+@_one_launcher_each
+def backward_preprocess(dtype: torch.dtype, width: int, adds_dq: bool) -> Any:
+    tensors = _global_tensor(dtype), _global_tensor(dtype), _statistics()
     cleared = _aligned(torch.float32), _aligned(torch.int32)
-    return _compile(rowwise.before_backward, *tensors, *cleared, *[_INT] * 3, width, adds_dq)
+    return _compile(rowwise.backward_preprocess, *tensors, *cleared, *[_INT] * 3, width, adds_dq)
 
 
-@functools.cache
-def finish_dq(device: int, dtype: torch.dtype, width: int) -> Any:
-    return _compile(rowwise.finish_dq, _aligned(torch.float32), _result(dtype), *[_INT] * 4, width)
+@_one_launcher_each
+def backward_postprocess(dtype: torch.dtype, width: int) -> Any:
+    return _compile(
+        rowwise.backward_postprocess,
+        _aligned(torch.float32),
+        _global_tensor(dtype),
+        *[_INT] * 4,
+        width,
+    )
 
 
-@functools.cache
-def merge_splits(device: int, dtype: torch.dtype, width: int, splits: int) -> Any:
+@_one_launcher_each
+def combine_splits(dtype: torch.dtype, width: int, splits: int) -> Any:
     lse = _unaligned(torch.float32)
-    tensors = _result(torch.float32), lse, _result(dtype), lse
-    return _compile(rowwise.merge_splits, *tensors, *[_INT] * 3, width, splits, launch_pdl=True)
+    tensors = _global_tensor(torch.float32), lse, _global_tensor(dtype), lse
+    return _compile(rowwise.combine_splits, *tensors, *[_INT] * 3, width, splits, launch_pdl=True)
 
 
-@functools.cache
-def list_key_runs(device: int, columns: int) -> Any:
+@_one_launcher_each
+def list_key_runs(columns: int) -> Any:
     tensors = _unaligned(torch.uint8), _aligned(torch.int32)
     return _compile(tables.list_key_runs, *tensors, *[_INT] * 3, columns, num_warps=8)
 
 
-@functools.cache
-def packed_bounds(
-    device: int, own: torch.dtype, other: torch.dtype, row_runs: int, column_runs: int
-) -> Any:
+@_one_launcher_each
+def packed_bounds(own: torch.dtype, other: torch.dtype, row_runs: int, column_runs: int) -> Any:
     tensors, pair = map(_unaligned, (own, other, torch.int32)), (_INT, _INT)
     runs = (pair,) * row_runs, (pair,) * column_runs
     return _compile(tables.packed_bounds, *tensors, *[_INT] * 3, pair, pair, *runs)

@@ -1,72 +1,29 @@
-"""Launching the forward kernel: tile sizes, the division of the work, and a short path to it."""
+"""Launching the forward. All that doesn't depend on addresses is worked out once, and cached."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from .... import memory
-from ...call import Call, Descales
-from ...eight_bit import TAIL
-from ...sizes import Sizes, sizes_of
-from ..compat import BareDescriptor, starter
-from ..handoff import record_floats
+from ....common.host_time import Memo
+from ....common.memory import strides_in
+from ....quantization import FP8, TAIL
+from ...common.call import Call
+from ...common.sizes import sizes_of
 from ..registers import ROWS
-from ..walk import Extras, Variant
-from . import arguments, binaries
-from .arguments import is_banded
+from ..stream_k_fixup import record_floats
+from ..variant import Variant
+from . import arguments, binaries, tables, tiling
+from .arguments import geometry, kind_of
+from .backward import BackwardLaunch
+from .launcher import load_all
 
-# Publishing and merging a piece takes about as long as this many steps.
-_SHARING_COST = 2
-# A failed shared tile is redone whole by one program. So that this stays within a bounded multiple
-# of the usual time, sharing may shorten the kernel to this fraction at most.
-_SHORTEST = 0.8
-# Splitting every tile costs a second launch, and has to save at least this many steps.
-_SPLITTING_COST = 4
-
-
-def tiling_for(
-    width: int, sizes: Sizes, busy: bool, eight_bit: bool = False
-) -> tuple[int, int, int]:
-    """Warpgroups, keys in a step, and stages. `busy` is for options that take registers.
-
-    8-bit keys leave room for more stages.
-    """
-    columns, stages = {64: (128, 4), 128: (128, 2), 256: (64, 2)}[width]  # as shared memory allows
-    if eight_bit and width == 128:
-        stages = 3 if busy else 4
-    if sizes.rows <= ROWS.value and width <= 128 and not busy:
-        return 1, columns, stages
-    if width > 64:
-        return 2, columns, stages
-    # Here the softmax takes as long as the products, and a third warpgroup hides it better. But
-    # taller tiles waste more, both past the last query and along the edge of a band.
-    wasted = -sizes.rows % (3 * ROWS.value) - -sizes.rows % (2 * ROWS.value)
-    narrow = is_banded(sizes) and min(sizes.hi - sizes.lo, sizes.columns) < 4096
-    if busy or narrow or wasted > sizes.rows // 8:
-        return 2, columns, stages
-    return 3, columns, 3  # See Note [Named barriers].
-
-
-def divide(tiles: int, steps: int, multiprocessors: int, may_share: bool) -> tuple[int, ...]:
-    """The grid's size, and then the fields of a `Schedule`."""
-    rounds, left_over = divmod(tiles, multiprocessors)
-    even_share = -(-left_over * steps // multiprocessors)
-    share = max(even_share, math.ceil(steps * (_SHORTEST - rounds)), steps // 8, 1)
-    if may_share and left_over and share + _SHARING_COST < steps:
-        return multiprocessors, steps, tiles - left_over, share, left_over * steps
-    return min(tiles, multiprocessors), steps, tiles, 0, 0
-
-
-def splits_for(tiles: int, steps: int, multiprocessors: int) -> int:
-    """Into how many runs of keys to split each tile, if there are too few to fill the GPU."""
-    splits = max(min(multiprocessors // tiles, steps // 2), 1)
-    return splits if steps - -(-steps // splits) >= _SPLITTING_COST else 1
+# A launch depends on the keys only through the number of steps, and a step has a multiple of this
+# many. So a cache that grows by one key with each call finds the same launch.
+_KEYS_IN_BLOCK = 64
+_launches: Memo[Any, "_Launch"] = Memo()
 
 
 class Earlier(NamedTuple):
@@ -76,176 +33,183 @@ class Earlier(NamedTuple):
     lse: Tensor  # fp32 [batch, heads, queries]. If there is an `out`, both are updated in place.
 
 
-class _Launch(NamedTuple):
-    """All of a launch that doesn't depend on addresses. Host time can exceed a small kernel's."""
-
-    start: Callable[..., None]
-    variant: Variant
-    geometries: list[tuple[Any, Any]]  # the shapes and strides of q, k and v, heads first
-    needs_copy: bool
-    out: tuple[Any, Any]  # its shape and strides
-    out_dtype: torch.dtype
-    out_geometry: tuple[Any, int]
-    lse_shape: tuple[int, ...]
-    workspace_size: int
-    clears_workspace: bool
-    order: tuple[int, ...]
-    sizes: Sizes
-    extras: Extras
-
-
-@functools.lru_cache(maxsize=1024)
-def _prepare(
-    device: int,
-    dtype: torch.dtype,
-    shapes: tuple[tuple[int, ...], ...],
-    strides: tuple[tuple[int, ...], ...],
-    call: Call,
-    merges: tuple[bool, bool],
-    options: tuple[str, ...],
-) -> _Launch:
-    """The cache mustn't keep tensors alive, so `call` has none, and `options` names them."""
-    if dtype == torch.int8:  # TMA sees the values alone.
-        shapes = (*((*shape[:3], shape[3] - TAIL) for shape in shapes[:2]), shapes[2])
-    value_dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
-    (batch, queries, heads, head_size), value_size = shapes[0], shapes[2][3]
-    sizes = sizes_of(shapes[0], shapes[1], call, by_keys=False)
-    width = arguments.width_for(head_size, value_size)
-    flags = dict.fromkeys(options, True) | {"merges_lse": merges[0], "merges_out": merges[1]}
-    flags |= {"fp8": dtype == torch.float8_e4m3fn, "int8": dtype == torch.int8}
-    variant = Variant(width, *tiling_for(width, sizes, bool(options), dtype.itemsize == 1), **flags)
-    tiles = batch * heads * arguments.tiles_in_head(sizes, variant)
-    reach = min(sizes.columns, sizes.hi - sizes.lo + ROWS.value * variant.groups)
-    steps = -(-reach // variant.columns)
-    multiprocessors = arguments.usable_multiprocessors(device, call)
-    may_cut = not call.deterministic  # The cuts depend on the head count, which Ulysses changes.
-    splits = splits_for(tiles, steps, multiprocessors) if may_cut and not variant.merges_out else 1
-    if splits == 1 and not (is_banded(sizes) or options):
-        variant = dataclasses.replace(variant, plain=True)
-        programs, *order = divide(tiles, steps, multiprocessors, may_cut)
-        records = programs * variant.groups if order[2] else 0
-        workspace_size = records * record_floats.fn(ROWS.value, width)
-    else:
-        tiles *= splits
-        section = arguments.section_for(sizes, variant, 4 * width / sizes.group)
-        programs, order = min(tiles, multiprocessors), [tiles, heads, section, splits]
-        workspace_size = 1 + tiles
-
-    out_dtype = torch.float32 if call.partial or splits > 1 or variant.merges_out else value_dtype
-    out_shape = splits * batch, queries, heads, value_size
-    out = memory.empty(torch.empty(0, device="meta"), out_shape, call.memory_order, out_dtype)
-    return _Launch(
-        starter(binaries.forward(device, dtype, out_dtype, variant), device, programs),
-        variant,
-        list(zip(*(map(arguments.heads_first, x) for x in (shapes, strides)), strict=True)),
-        not all(map(arguments.fits_tma, strides, (dtype.itemsize, dtype.itemsize, 2))),
-        (out_shape, out.stride()),
-        out_dtype,
-        arguments.geometry(out),
-        (splits * batch, heads, queries),
-        workspace_size,
-        not variant.plain and tiles > programs,
-        tuple(order),
-        sizes,
-        arguments.extras_for(call, sizes, variant),
-    )
-
-
 def forward(
     q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE. Beside a bf16 v, q and k may be FP8, or codes."""
+    """The output and the LSE. Beside a bf16 v, q and k may be FP8 or int8."""
     device = q.get_device()
-    if device != torch.cuda.current_device():
+    if device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return forward(q, k, v, call, earlier)
-    shapes = of_q, of_k, _ = q.shape, k.shape, v.shape
-    if of_q[1] == 1 and of_q[2] > of_k[2] and earlier is None and _ignores_rows(call):
-        return _forward_of_groups(q, k, v, call)
-    out, bare = earlier.out if earlier else None, call
-    options: tuple[str, ...] = ()
-    if call.key_mask is not None or call.packing or call.dropout or call.softcap or call.descales:
-        options = arguments.options_of(call)
-        bare = dataclasses.replace(call, key_mask=None, packing=None, dropout=None, descales=None)
-    strides = q.stride(), k.stride(), v.stride()
-    merges = earlier is not None, out is not None
-    launch = _prepare(device, q.dtype, shapes, strides, bare, merges, options)
-    if launch.needs_copy or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
-        q, k, v = map(arguments.for_tma, (q, k, v))
-        return forward(q, k, v, call, earlier)
+    _, keys, kv_heads, value_size = v.shape
+    band = None
+    if call.lo is not None or call.hi is not None:
+        sizes = sizes_of(q.shape, v.shape, call, by_keys=False)
+        band = -(-(sizes.hi - sizes.lo) // _KEYS_IN_BLOCK)
+    blocks, merges = -(-keys // _KEYS_IN_BLOCK), earlier and earlier.out is not None
+    key = device, q.dtype, q.shape, kv_heads, value_size, blocks, band, merges, kind_of(call)
+    launch = _launches.get(key) or _launches.keep(key, _Launch(q, v, call, earlier, blocks, band))
+    return launch.run(q, k, v, call, earlier)
 
-    sizes, extras = launch.sizes, launch.extras
-    if options:
-        sizes = sizes_of(q.shape, k.shape, call, False)
-        extras = arguments.extras_for(call, sizes, launch.variant)
-    geometry = launch.out_geometry if out is None else arguments.geometry(out)
-    if out is None:
-        out = q.new_empty_strided(*launch.out, dtype=launch.out_dtype)
-    if launch.variant.plain and not call.wants_lse:  # One allocation serves for both.
-        lse = q.new_empty(launch.workspace_size + math.prod(launch.lse_shape), dtype=torch.float32)
-        workspace_at = lse.data_ptr()
-        lse_at = workspace_at + 4 * launch.workspace_size
-    else:
-        workspace = lse = q.new_empty(*launch.lse_shape, dtype=torch.float32)
-        if launch.workspace_size:
-            allocate = lse.new_zeros if launch.clears_workspace else lse.new_empty
-            workspace = allocate(launch.workspace_size)
-        workspace_at, lse_at = workspace.data_ptr(), lse.data_ptr()
-    for_q, for_k, for_v = launch.geometries
-    launch.start(
-        BareDescriptor(q, *for_q),
-        BareDescriptor(k, *for_k),
-        BareDescriptor(v, *for_v),
-        (out.data_ptr(), *geometry, extras.rescale),
-        lse_at,
-        (earlier.lse, *earlier.lse.stride()) if earlier else (0, 0, 0, 0),
-        workspace_at,
-        launch.order,
-        sizes,
-        extras,
-        arguments.factors_for(q, k, call) if q.dtype != v.dtype else (),
-        launch.variant,
-    )
-    if launch.lse_shape[0] == of_q[0]:
+
+class _Launch:
+    """The kernels of one kind of forward, and their arguments but for addresses and lengths."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        v: Tensor,
+        call: Call,
+        earlier: Earlier | None,
+        key_blocks: int,
+        band_blocks: int | None,
+    ) -> None:
+        device, (batch, queries, heads, head_size) = q.get_device(), q.shape
+        kv_heads, value_size = v.shape[2:]
+        self.out_shape = batch, queries, heads, value_size
+        self.out_strides = strides_in(call.memory_order, self.out_shape)
+        self.lse_shape = batch, heads, queries
+        merges_out = earlier is not None and earlier.out is not None
+        self.out_dtype = torch.float32 if call.partial or merges_out else v.dtype
+
+        # With one query, the heads of a GQA group become the rows of one tile.
+        reads_rows = arguments.is_banded(call) or call.packing or call.dropout or earlier
+        self.packs_gqa = queries == 1 and heads > kv_heads and not reads_rows
+        rows, heads = (heads // kv_heads, kv_heads) if self.packs_gqa else (queries, heads)
+        self.q_shape, shape = (batch, rows, heads, head_size), (batch, rows, heads, value_size)
+        order = "bhsd" if self.packs_gqa else call.memory_order
+        self.out_geometry = geometry(strides_in(order, shape), value_size)
+
+        keys = key_blocks * _KEYS_IN_BLOCK
+        band = None if band_blocks is None else band_blocks * _KEYS_IN_BLOCK
+        width = arguments.width_for(head_size - TAIL * (q.dtype == torch.int8), value_size)
+        flags = arguments.option_flags(call)
+        variant = Variant(
+            width,
+            *tiling.forward_tiling(
+                width, rows, band and min(band, keys), bool(flags), q.itemsize == 1
+            ),
+            merges_lse=earlier is not None,
+            merges_out=merges_out,
+            fp8=q.dtype == FP8,
+            int8=q.dtype == torch.int8,
+            **flags,
+        )
+        self.variant, self.extras = variant, arguments.scalar_extras(call)
+        self.has_tensors = variant.packed or variant.key_mask or variant.dropout
+        self._divide(device, call, sizes_of(shape, v.shape, call, False), keys, band)
+
+        # One allocation holds the scheduler's words, then any splits' results, then a spare LSE.
+        row_count = batch * heads * rows
+        self.parts_at = 4 * (-(-self.scheduler_words // 4) * 4)
+        self.lse_parts_at = (
+            self.parts_at + 4 * (self.splits > 1) * self.splits * row_count * value_size
+        )
+        self.spare_lse_at = self.lse_parts_at + 4 * (self.splits > 1) * self.splits * row_count
+        self.workspace_size = self.spare_lse_at // 4 + row_count * (not call.wants_lse)
+
+        kernel_dtype = torch.float32 if self.splits > 1 else self.out_dtype
+        self.kernel = binaries.forward(device, q.dtype, kernel_dtype, self.variant)
+        self.clear = binaries.clear_semaphores(device)
+        launchers = [self.kernel, *tables.launchers_for(device, call, variant)]
+        launchers += [self.clear] * bool(self.semaphores)
+        if self.splits > 1:
+            block = width, triton.next_power_of_2(self.splits)
+            self.combine = binaries.combine_splits(device, self.out_dtype, *block)
+            self.combine_sizes = heads, rows, self.splits, *block
+            self.parts_geometry = geometry(strides_in("bshd", shape), value_size)
+            self.row_count = row_count
+            launchers.append(self.combine)
+        if call.backward_follows:
+            launchers += BackwardLaunch(q, v, call).launchers
+        load_all(f"hopper, {q.dtype}, head sizes to {width}", launchers)
+
+    def _divide(self, device: int, call: Call, sizes: Any, keys: int, band: int | None) -> None:
+        """Choose the tile scheduler, and its arguments."""
+        variant, sms = self.variant, arguments.usable_sms(device, call)
+        tiles = self.q_shape[0] * sizes.heads * arguments.tiles_in_head(sizes, variant)
+        reach = keys if band is None else min(keys, band + ROWS.value * variant.groups)
+        steps = -(-reach // variant.columns)
+        may_cut = not call.deterministic  # Cuts depend on the head count, which Ulysses changes.
+        may_split = may_cut and not variant.merges_out
+        self.splits = tiling.splits_for(tiles, steps, sms) if may_split else 1
+        self.semaphores: tuple[int, int] | None = None  # how many to clear, and their stride
+        if self.splits == 1 and band is None and not arguments.option_flags(call):
+            self.variant = dataclasses.replace(variant, plain=True)
+            self.programs, *order = tiling.stream_k(tiles, steps, sms, may_cut)
+            records = self.programs * variant.groups if order[2] else 0
+            record_words = record_floats.fn(ROWS.value, variant.width)
+            self.scheduler_words = records * record_words
+            if records:
+                self.semaphores = records, record_words
+        else:
+            tiles *= self.splits
+            section = arguments.section_for(call, 4 * variant.width / sizes.group * keys)
+            self.programs, order = min(tiles, sms), [tiles, sizes.heads, section, self.splits]
+            self.scheduler_words = 1 + tiles
+            if tiles > self.programs:
+                self.semaphores = 1, 0
+        self.order = tuple(order)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None
+    ) -> tuple[Tensor, Tensor]:
+        rows = q
+        if self.packs_gqa:
+            by_batch, _, by_head, last = q.stride()
+            rows = q.as_strided(self.q_shape, (by_batch, by_head, by_head * self.q_shape[1], last))
+        if not (tensor_maps := self.kernel.tensor_maps(rows, k, v)):
+            q, k, v = map(arguments.for_tma, (q, k, v))
+            return self.run(q, k, v, call, earlier)
+
+        sizes, extras = sizes_of(self.q_shape, v.shape, call, False), self.extras
+        if self.has_tensors:
+            extras = arguments.with_tensors(extras, call, sizes, self.variant)
+        if earlier and earlier.out is not None:
+            out, out_geometry = earlier.out, geometry(earlier.out.stride(), v.shape[3])
+        else:
+            out = v.new_empty_strided(self.out_shape, self.out_strides, dtype=self.out_dtype)
+            out_geometry = self.out_geometry
+        workspace_at = 0
+        if self.workspace_size:
+            lse = workspace = v.new_empty(self.workspace_size, dtype=torch.float32)
+            workspace_at = workspace.data_ptr()
+        lse_at = workspace_at + self.spare_lse_at
+        if call.wants_lse:
+            lse = v.new_empty(*self.lse_shape, dtype=torch.float32)
+            lse_at = lse.data_ptr()
+
+        stored, stored_lse_at = (out.data_ptr(), *out_geometry, extras.rescale), lse_at
+        if self.splits > 1:
+            stored = workspace_at + self.parts_at, *self.parts_geometry, extras.rescale
+            stored_lse_at = workspace_at + self.lse_parts_at
+        if self.semaphores:
+            self.clear(1, workspace_at, *self.semaphores)
+        self.kernel(
+            self.programs,
+            *tensor_maps,
+            stored,
+            stored_lse_at,
+            (earlier.lse, *earlier.lse.stride()) if earlier else (0, 0, 0, 0),
+            workspace_at,
+            self.order,
+            sizes,
+            extras,
+            self._factors(rows, k, call) if q.dtype != v.dtype else (),
+            self.variant,
+        )
+        if self.splits > 1:
+            final = out.data_ptr(), *out_geometry, 1.0
+            self.combine(self.row_count, stored, stored_lse_at, final, lse_at, *self.combine_sizes)
         return out, lse
-    return _merge_splits(q, out, lse, call, launch.variant.width, v.dtype)
 
-
-def _ignores_rows(call: Call) -> bool:
-    return call.lo is None and call.hi is None and not (call.packing or call.dropout)
-
-
-def _forward_of_groups(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    """With one query, the heads that share K and V become the rows of one tile."""
-    rows = q.squeeze(1).unflatten(1, (k.shape[2], -1)).transpose(1, 2)
-    descales = call.descales and Descales._make(
-        x[:, :1].expand(rows.shape[:3]) for x in call.descales
-    )
-    out, lse = forward(
-        rows,
-        k,
-        v,
-        dataclasses.replace(call, wants_lse=True, memory_order="bhsd", descales=descales),
-    )
-    return out.transpose(1, 2).flatten(1, 2).unsqueeze(1), lse.flatten(1).unsqueeze(2)
-
-
-def _merge_splits(
-    q: Tensor, parts: Tensor, lse_parts: Tensor, call: Call, width: int, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    device, (batch, queries, heads, _) = q.get_device(), q.shape
-    dtype, splits = torch.float32 if call.partial else dtype, len(parts) // batch
-    out = memory.empty(q, (batch, *parts.shape[1:]), call.memory_order, dtype)
-    lse = lse_parts.new_empty(batch, heads, queries)
-    block = width, triton.next_power_of_2(splits)
-    starter(binaries.merge_splits(device, dtype, *block), device, lse.numel())(
-        arguments.result(parts),
-        lse_parts,
-        arguments.result(out),
-        lse,
-        heads,
-        queries,
-        splits,
-        *block,
-    )
-    return out, lse
+    def _factors(self, q: Tensor, k: Tensor, call: Call) -> tuple[Any, ...]:
+        """The first two fields of `scaling.Factors`."""
+        if call.descales is not None:
+            by_row = not self.packs_gqa  # or else all rows are one query's
+            return tuple(
+                [(x, x.stride(0), x.stride(1) * by_row, x.stride(2)) for x in call.descales[:2]]
+            )
+        return tuple(
+            [(x.data_ptr() + x.shape[3] - TAIL, *[n // 4 for n in x.stride()[:3]]) for x in (q, k)]
+        )

@@ -1,0 +1,126 @@
+"""Who is measured: Ringlet through its public call, and each baseline through its own."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...common.errors import UnsupportedError
+from ...dispatch.calls import attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Implementation(NamedTuple):
+    name: str
+    # From an example of q and k, and options as `ringlet.attention` takes them, to the call that is
+    # timed. So no adapter's own time counts against a baseline.
+    bind: Callable[..., Attend]
+    ours: bool = False
+    exact: bool = True
+    fp8: bool = False  # its input is converted beforehand, with one descale for each head
+    heads_first: bool = False  # unless packed, its tensors are [batch, heads, tokens, size]
+    setting: Callable[[], Any] = contextlib.nullcontext  # entered outside the timed calls
+
+
+def ringlet_on(backend: str, label: str, **own: Any) -> Implementation:
+    def bind(q: Tensor, k: Tensor, **options: Any) -> Attend:
+        return functools.partial(attention, backend=backend, **own, **options)
+
+    return Implementation(f"ringlet {label}", bind, ours=True)
+
+
+def in_fp8(implementation: Implementation, exact: bool) -> Implementation:
+    return implementation._replace(name=f"{implementation.name}, FP8", fp8=True, exact=exact)
+
+
+def installed_peers(device: torch.device) -> list[Implementation]:
+    peers = [Implementation("torch", functools.partial(_torch, None), heads_first=True)]
+    if device.type != "cuda":
+        return peers
+    for name, kernel, packed in [
+        ("cuDNN", SDPBackend.CUDNN_ATTENTION, _packed_cudnn),
+        ("FA2 (torch)", SDPBackend.FLASH_ATTENTION, _packed_flash),
+    ]:
+        bind, setting = functools.partial(_torch, packed), functools.partial(sdpa_kernel, kernel)
+        peers.append(Implementation(name, bind, heads_first=True, setting=setting))
+    packages: list[tuple[str, str, Callable[..., Attend]]] = [
+        ("FA2", "flash_attn", _flash),
+        ("FA3", "flash_attn_interface", _flash),
+        ("FA3 (fa3-fwd)", "fa3_fwd_interface", _flash),
+        ("FA4", "flash_attn.cute", _flash),
+        ("Sage", "sageattention", _sage),
+    ]
+    for name, module, adapter in packages:
+        with contextlib.suppress(ImportError):
+            package = importlib.import_module(module)
+            if hasattr(package, "flash_attn_func") or adapter is _sage:  # FA4 has no FA2 in it.
+                peers.append(
+                    Implementation(name, functools.partial(adapter, package), exact=name != "Sage")
+                )
+    return peers
+
+
+def _refuse(options: dict[str, Any]) -> None:
+    if options:
+        raise UnsupportedError(f"it takes no {' or '.join(options)}")
+
+
+def _torch(
+    packed: Callable[..., Tensor] | None,
+    q: Tensor,
+    k: Tensor,
+    causal: bool = False,
+    key_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    **others: Any,
+) -> Attend:
+    if packed and others.pop("layout", None):
+        cuts, longest = others.pop("cu_seqlens_q"), others.pop("max_seqlen_q")
+        _refuse(others)
+        return lambda *qkv: packed(qkv, (cuts, cuts, longest, longest), dropout_p, causal)
+    _refuse(others)
+    if causal and q.shape[2] != k.shape[2]:
+        raise UnsupportedError("its causal mask is aligned top-left")
+    return functools.partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        attn_mask=None if key_mask is None else key_mask[:, None, None],
+        dropout_p=dropout_p,
+        is_causal=causal,
+        enable_gqa=q.shape[1] != k.shape[1],
+    )
+
+
+def _packed_cudnn(qkv: Any, lengths: Any, dropout_p: float, causal: bool) -> Tensor:
+    return torch.ops.aten._cudnn_attention_forward(*qkv, None, *lengths, True, dropout_p, causal)[0]
+
+
+def _packed_flash(qkv: Any, lengths: Any, dropout_p: float, causal: bool) -> Tensor:
+    return torch.ops.aten._flash_attention_forward(*qkv, *lengths, dropout_p, causal, False)[0]
+
+
+def _flash(
+    package: Any, q: Tensor, k: Tensor, window: Any = None, layout: Any = None, **options: Any
+) -> Attend:
+    if window:
+        options["window_size"] = window
+    if layout:
+        options["cu_seqlens_k"] = options["cu_seqlens_q"]
+        options["max_seqlen_k"] = options["max_seqlen_q"]
+    function = package.flash_attn_varlen_func if layout else package.flash_attn_func
+
+    def attend(*qkv: Tensor) -> Tensor:
+        result = function(*qkv, **options)
+        return result[0] if isinstance(result, tuple) else result
+
+    return attend
+
+
+def _sage(package: Any, q: Tensor, k: Tensor, causal: bool = False, **others: Any) -> Attend:
+    _refuse(others)
+    return functools.partial(package.sageattn, tensor_layout="NHD", is_causal=causal)

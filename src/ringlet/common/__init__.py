@@ -1,0 +1,1 @@
+"""What every other part may use. It imports nothing but torch."""

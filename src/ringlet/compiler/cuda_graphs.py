@@ -1,0 +1,187 @@
+"""Replaying a model's forward from CUDA graphs, where that gives what running it would."""
+
+import atexit
+import functools
+import logging
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from ..dispatch.arguments import default_backend
+from .snapshot import Snapshot
+
+Around = Callable[[nn.Module], AbstractContextManager[Any]]
+_log = logging.getLogger("ringlet")
+_MOST_SIGNATURES = 8
+_MOST_COMPILATIONS = 64  # of one class of block: each signature takes two or three
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_replayers: "weakref.WeakSet[Replayer]" = weakref.WeakSet()
+
+
+class Replayer:
+    """A signature's first call runs, its second is captured, and later ones are replayed."""
+
+    def __init__(self, model: nn.Module, around: Around) -> None:
+        self._model, self._around = model, around
+        self._said: set[str] = set()
+        self.forget()
+        _replayers.add(self)
+
+    def forget(self) -> None:
+        self._graphs: dict[Any, _Graph | str | None] = {}  # or why there is none; None: not yet
+        self._snapshot: Snapshot | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        if reason := _why_not_this_call(leaves):
+            self._say(f"runs without a CUDA graph: {reason}")
+            return self._run(*args, **kwargs)
+        key = _signature(leaves, structure)
+        if self._snapshot is not None and not self._snapshot.is_current():
+            if any(isinstance(graph, _Graph) for graph in self._graphs.values()):
+                self._say("captures again: its weights have moved, or its modules have changed")
+            self.forget()
+        if key not in self._graphs:
+            if len(self._graphs) == _MOST_SIGNATURES:  # The graphs share one pool, so all go.
+                self._say(f"captures again: it has met over {_MOST_SIGNATURES} kinds of input")
+                self.forget()
+            output = self._run(*args, **kwargs)
+            if self._snapshot is None or not self._snapshot.is_current():  # It has filled a cache.
+                self.forget()
+                self._snapshot = Snapshot(self._model)
+            self._graphs[key] = None
+            return output
+        if self._graphs[key] is None:
+            self._graphs[key] = _why_not_this_model(self._model) or self._capture(leaves, structure)
+        graph = self._graphs[key]
+        if isinstance(graph, _Graph):
+            return graph.replay(leaves)
+        self._say(f"runs without a CUDA graph: {graph}")
+        return self._run(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        limit = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS)
+        with limit, self._around(self._model):
+            return self._model._call_impl(*args, **kwargs)
+
+    def _capture(self, leaves: list[Any], structure: Any) -> "_Graph | str":
+        _forget_graphs_before_groups_end()
+        pool = next((x.pool() for x in self._graphs.values() if isinstance(x, _Graph)), None)
+        try:
+            graph = _Graph(self._run, leaves, structure, pool)
+        except RuntimeError as error:
+            return f"it can't be captured ({str(error).splitlines()[0]})"
+        if kind := _first_unknown(tree_flatten(graph.output)[0]):
+            return f"it returns a {kind}, which a graph would reuse"
+        return graph if self._snapshot and self._snapshot.is_current() else "it changes itself"
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            _log.warning(f"{type(self._model).__name__} {message}.")
+
+
+class _Graph:
+    def __init__(self, run: Any, leaves: list[Any], structure: Any, pool: Any) -> None:
+        static = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+        self._inputs = [x for x in static if isinstance(x, Tensor)]
+        args, kwargs = tree_unflatten(static, structure)
+        self._graph = torch.cuda.CUDAGraph()
+        mode = torch.cuda.get_sync_debug_mode()
+        with (
+            torch.cuda.device(self._inputs[0].device),
+            # NCCL's watchdog calls CUDA from a thread of its own.
+            torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            # Reading the device then raises in torch, before CUDA sees it and spoils the stream.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                self.output = run(*args, **kwargs)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+
+    def pool(self) -> Any:
+        return self._graph.pool()
+
+    def replay(self, leaves: list[Any]) -> Any:
+        torch._foreach_copy_(self._inputs, [x for x in leaves if isinstance(x, Tensor)])
+        self._graph.replay()
+        return tree_map_only(Tensor, Tensor.clone, self.output)
+
+
+def _why_not_this_call(leaves: list[Any]) -> str | None:
+    if torch.is_grad_enabled():
+        return "gradients are on"
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    if not tensors or not all(x.is_cuda for x in tensors):
+        return "not all of its input is on a GPU"
+    if torch.cuda.is_current_stream_capturing():
+        return "another graph is being captured"
+    if kind := _first_unknown(leaves):
+        return f"it is given a {kind}, whose changes a graph would miss"
+    return None
+
+
+def _first_unknown(leaves: list[Any]) -> str | None:
+    return next(
+        (type(x).__name__ for x in leaves if not isinstance(x, (Tensor, *_CONSTANTS))), None
+    )
+
+
+def _why_not_this_model(model: nn.Module) -> str | None:
+    for path, module in model.named_modules():
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in hooks]
+        if not all(
+            home.startswith(("ringlet.diffusers", "ringlet.transformers")) for home in homes
+        ):
+            return f"{path or 'it'} has a hook, which a graph would skip"
+        if not has_own_forward(module):
+            return f"the forward of {path or 'the model'} is wrapped, as for offloading or caching"
+    return None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it runs its class's forward, compiled or not."""
+    function = getattr(module.forward, "__func__", None)
+    return type(module).forward in (function, getattr(function, "_torchdynamo_orig_callable", None))
+
+
+def _signature(leaves: list[Any], structure: Any) -> Any:
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    modes = torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()
+    kinds = [
+        (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (x, type(x)) for x in leaves
+    ]
+    return repr(structure), *kinds, autocast, *modes, default_backend()
+
+
+@functools.cache
+def _forget_graphs_before_groups_end() -> None:
+    """NCCL doesn't let a group end while a graph holds its collectives, and waits for ever.
+
+    Hence the patch of `ProcessGroup.shutdown`. torch has no supported hook there: those of a group
+    run round its collectives or on an abort, and a finalizer would run only after the wait.
+    """
+
+    def forget_all() -> None:
+        for replayer in _replayers:
+            replayer.forget()
+
+    atexit.register(forget_all)
+    shutdown = dist.ProcessGroup.shutdown
+
+    def forget_and_shut_down(group: Any) -> None:
+        forget_all()
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = forget_and_shut_down  # type: ignore[method-assign, assignment]

@@ -1,0 +1,11 @@
+"""The rewrites that any transformer's blocks get, in the order in which they are applied."""
+
+from .fx_nodes import aten, convert
+from .gemm_epilogues import fuse_gelu, move_bias
+from .ulysses_pack import pack_in_parts
+
+REWRITES = [
+    (convert, fuse_gelu),
+    (aten.addmm.default, move_bias),
+    (aten.cat.default, pack_in_parts),
+]

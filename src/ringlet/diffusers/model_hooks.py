@@ -1,0 +1,112 @@
+"""The model hooks: all that Ringlet puts on one model, for a backend and perhaps parallelism."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..common.errors import UnsupportedError
+from ..parallel.mesh import SINGLE_DEVICE, Mesh
+from ..parallel.same_input import check_same_input
+from .checks import check_blocks, check_hooks, check_plan
+from .layers import Layers
+from .plans.model_plan import ModelPlan, parameters_of
+from .streams import Step, Streams, take_padding
+
+
+class ModelHooks:
+    """Building one checks the model, and changes nothing."""
+
+    def __init__(self, model: nn.Module, plan: ModelPlan, parallel: bool) -> None:
+        self.model, self.plan, self.parallel = model, plan, parallel
+        self.member: Any = None  # the backend, if one was set
+        self._parameters = parameters_of(model)
+        self.streams = Streams(model, plan, SINGLE_DEVICE)
+        self.layers = Layers(model, plan, self.streams, parallel)
+        parents = [path.rpartition(".")[0] or path for path in self.layers.on_shards]
+        self._blocks = {path: model.get_submodule(path) for path in parents}
+        self._handles: list[Any] = []
+        if parallel:
+            check_plan(model, plan)
+            check_blocks(model, plan, self._blocks)
+            self.layers.check()
+
+    def install(self, mesh: Mesh, member: Any) -> None:
+        model: Any = self.model
+        self.streams.mesh, self.member = mesh, member
+        self.layers.serve(member)
+        self._handles = [
+            model.register_forward_pre_hook(self._begin, with_kwargs=True),
+            model.register_forward_hook(self._end),
+        ]
+        if self.parallel:
+            self.streams.attach(model)
+        model._ringlet_hooks = self
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self.streams.detach()
+        self.layers.release()
+        del self.model._ringlet_hooks
+
+    @contextlib.contextmanager
+    def removed(self) -> Iterator[None]:
+        self.remove()
+        try:
+            yield
+        finally:
+            self.install(self.streams.mesh, self.member)
+
+    def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Adapters and caches can be added at any time, so each forward checks the model again."""
+        given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
+        knows_all_layers = self.layers.refresh()
+        takes_padding = self.parallel or knows_all_layers
+        if self.parallel:
+            for module in [model, *self._blocks.values()]:
+                check_hooks(module)
+            for name in self.plan.refuse:
+                if given.get(name) is not None:
+                    raise UnsupportedError(
+                        f"{name} is {given[name]!r}, with which {type(model).__name__} can't be "
+                        "sharded. Leave it out, or run this model on one device."
+                    )
+            self.streams.attach(model)
+            if self.streams.mesh.size > 1:
+                self._compare_with_peers(given)
+        self.streams.step = Step({}, take_padding(self.plan, given) if takes_padding else {})
+        named = self._parameters[: len(args)]
+        return (*[given.pop(name) for name in named], *args[len(named) :]), given
+
+    def _compare_with_peers(self, given: dict[str, Any]) -> None:
+        tensors, carrier = {}, None
+        for name in [name for name in self._parameters if name in given]:
+            leaves = [x for x in tree_leaves(given[name]) if isinstance(x, Tensor)]
+            for index, x in enumerate(leaves):
+                tensors[f"{name}[{index}]" if index else name] = x
+                carrier = carrier or (name if x.is_floating_point() else None)
+        if carrier:
+            verdict = check_same_input(self.streams.mesh, tensors)
+            given[carrier] = tree_map_only(Tensor, lambda x: x * verdict, given[carrier])
+
+    def _end(self, model: nn.Module, args: Any, output: Any) -> None:
+        step = self.streams.step
+        if not torch.is_grad_enabled():
+            self.streams.step = Step({}, {})
+        elif not torch.compiler.is_compiling():
+            # Checkpointing runs blocks again in backward, perhaps after other forwards.
+            for x in tree_leaves(output):
+                if isinstance(x, Tensor) and x.requires_grad:
+                    x.register_hook(functools.partial(self._return_to, step))
+
+    def _return_to(self, step: Step, gradient: Tensor) -> None:
+        self.streams.step = step
+
+
+def hooks_of(model: nn.Module) -> ModelHooks | None:
+    return getattr(model, "_ringlet_hooks", None)

@@ -1,0 +1,153 @@
+"""The public calls."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import registry
+from ..backends.contract import Backend
+from ..backends.registry import Explanation
+from ..common.memory import swap_layout
+from ..execution import executor
+from ..execution.inputs import Inputs, Options
+from ..parallel.sharding import Sharding
+from . import custom_ops
+from .arguments import defaults, normalize
+from .autograd import EagerAttention
+from .custom_ops import is_traced
+from .prepared import forget_prepared_calls, prepare, shapes_of
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    key_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    quantize: bool | str = False,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: str = "auto",
+    sharding: Sharding | tuple[Sharding, Sharding] | None = None,
+) -> Any:
+    """softmax(q k^T * scale) v. Every option is honoured or refused, never dropped.
+
+    Args:
+        q, k, v: k and v may have any divisor of q's heads, and v may have its own head size.
+        layout: "bshd", "bhsd", "sbhd", or "thd" for packed sequences. The output has the same.
+        scale: By default, 1 / sqrt(head size).
+        causal: Aligned at the bottom right: the last query sees every key.
+        window: The (left, right) keys that a query sees beside its own. None or -1 is open.
+        key_mask: bool [batch, keys], True where visible.
+        mask: bool (True where visible) or additive; broadcasts to [batch, heads, queries, keys].
+        cu_seqlens_q, cu_seqlens_k: The running totals of packed lengths, from 0. Those of the keys
+            default to the queries'. Tokens past the last total are padding.
+        max_seqlen_q, max_seqlen_k: Hints. The result never depends on them.
+        softcap: Scores become softcap * tanh(score / softcap), before `mask` is added.
+        sinks: [heads]: one more logit in each row's softmax, whose value is 0.
+        dropout_p: Rounded to 256ths, and never down to 0.
+        seed: One int64 on q's device. By default it is drawn from torch's generator.
+        q_descale, k_descale, v_descale: For float8_e4m3fn input, real = stored * descale. Each is
+            a tensor of one element, or [batch or sequences, K/V heads]. The output is bf16.
+        quantize: Approximate 8-bit attention and transfer, where that is faster. "always" is for
+            trying out its error on small input.
+        deterministic: Repeat bit for bit, gradients included.
+        return_lse: Also return the natural log-sum-exp, fp32 [batch, heads, queries].
+        backend: A name from `ringlet info`, or "auto" for the fastest exact one.
+        sharding: q, k and v are this rank's shards; masks stay whole. Give a pair if queries and
+            keys differ in length.
+
+    Returns:
+        The output, or (output, LSE). A query that sees no key has output 0 and LSE -inf.
+    """
+    inputs, options = normalize(
+        q,
+        k,
+        v,
+        layout=layout,
+        scale=scale,
+        causal=causal,
+        window=window,
+        key_mask=key_mask,
+        mask=mask,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        seed=seed,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        quantize=quantize,
+        deterministic=deterministic,
+        return_lse=return_lse,
+        backend=backend,
+        sharding=sharding,
+    )
+    out, lse = run(inputs, options)
+    out = out.squeeze(0) if layout == "thd" else swap_layout(out, layout)
+    if not return_lse:
+        return out
+    return out, (lse.squeeze(0) if layout == "thd" else lse).float()
+
+
+def run(inputs: Inputs, options: Options) -> tuple[Tensor, Any]:
+    """The way of every call: find its prepared call, and run that in the shell that it needs."""
+    if options.dropout_p and inputs.seed is None:
+        # Drawn outside the shells, where graphs, checkpointing and the compiler know it is random.
+        seed = torch.randint(2**62, (1,), dtype=torch.int64, device=inputs.q.device)
+        inputs = Inputs(*inputs[:-1], seed)
+    if is_traced() or not (prepared := prepare(inputs, options)).has_plain_tensors:
+        return custom_ops.attend(inputs, options)
+    plan = prepared.plan(shapes_of(inputs))
+    if options.requires_grad:
+        return EagerAttention.apply(plan, *inputs)
+    return executor.forward(plan, inputs)
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
+    """The backend that `attention` would choose for these arguments, and why not each other one."""
+    arguments = inspect.signature(attention).bind(q, k, v, **options)
+    arguments.apply_defaults()
+    inputs, normalized = normalize(**arguments.arguments)
+    problem, _ = prepare(inputs, normalized).describe(shapes_of(inputs))
+    return registry.explain_choice(normalized.backend, problem)
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """In this thread, run the calls that don't name a backend on this one."""
+    previous, defaults.backend = defaults.backend, registry.canonical(name)
+    try:
+        yield
+    finally:
+        defaults.backend = previous
+
+
+def register_backend(backend: Backend) -> None:
+    """Make a kernel available by its name, on one device and under every parallel strategy."""
+    registry.register(backend)
+    forget_prepared_calls()  # It may replace an earlier backend of that name.

@@ -1,0 +1,38 @@
+"""What the two shells' backwards share: the saved tensors, and a gradient for each input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..execution.inputs import Inputs, Options
+
+# From dout, dlse, out, the LSE, the inputs and the options, to dq, dk, dv and perhaps the mask's.
+Backward = Callable[[Tensor, Tensor | None, Tensor, Tensor, Inputs, Options], list[Tensor]]
+
+
+def save(ctx: Any, options: Options, inputs: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*results, *inputs)
+    ctx.options = options
+    ctx.set_materialize_grads(False)
+
+
+def input_gradients(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, backward: Backward
+) -> list[Tensor | None]:
+    """In the order of `Inputs`."""
+    out, lse, *tensors = ctx.saved_tensors
+    inputs, options = Inputs._make(tensors), ctx.options
+    dout = torch.zeros_like(out) if dout is None else dout
+    dlse = dlse if options.return_lse else None
+    gradients: list[Tensor | None] = [*backward(dout, dlse, out, lse, inputs, options)]
+    gradients += [None] * (len(inputs) - len(gradients))
+    if inputs.sinks is not None:
+        # A sink is a key whose value is 0, so its score's gradient is its weight times this.
+        pull = -(dout.to(lse.dtype) * out).sum(3).transpose(1, 2) + (0 if dlse is None else dlse)
+        weights = (inputs.sinks[:, None] - lse).exp().where(lse > -torch.inf, 0)
+        gradients[Inputs._fields.index("sinks")] = (
+            (weights * pull).sum((0, 2)).to(inputs.sinks.dtype)
+        )
+    return gradients

@@ -1,0 +1,89 @@
+"""A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .arguments import normalize
+from .calls import run
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention with torch's signature and meaning.
+
+    Tensors are [..., heads, tokens, size], their leading dimensions broadcast, and `is_causal` is
+    aligned at the top left.
+    """
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+        if x.dim() < 2:
+            raise ValueError(f"{name} has shape {list(x.shape)}. It needs [..., tokens, size].")
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        raise TypeError(f"attn_mask is a {type(attn_mask).__name__}. Pass a tensor.")
+
+    usual = query.dim() == key.dim() == value.dim() == 4 and key.shape[:2] == value.shape[:2]
+    leading = None
+    if not (usual and query.shape[:2] == key.shape[:2]):
+        leading, (query, key, value) = _broadcast(query, key, value, enable_gqa)
+        if attn_mask is not None and attn_mask.dim() > 3:
+            attn_mask = _one_batch(attn_mask, leading[:-1], attn_mask.shape[-3])
+    mask, key_mask = as_key_mask(attn_mask, key.shape[2])
+    inputs, options = normalize(
+        query,
+        key,
+        value,
+        layout="bhsd",
+        scale=scale,
+        causal=is_causal,
+        top_left=True,
+        dropout_p=dropout_p,
+        mask=mask,
+        key_mask=key_mask,
+    )
+    out = run(inputs, options)[0].transpose(1, 2)
+    return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def as_key_mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Tensor | None]:
+    """(mask, key_mask): kernels are faster with the second, so a mask that fits it becomes it."""
+    if mask is None or mask.dtype != torch.bool or mask.dim() != 4:
+        return mask, None
+    return (None, mask[:, 0, 0]) if mask.shape[1:] == (1, 1, keys) else (mask, None)
+
+
+def _broadcast(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], list[Tensor]]:
+    """The output's leading dimensions, and the tensors as [batch, heads, tokens, size]."""
+    tensors = [query, key, value]
+    counts = [x.shape[-3] if x.dim() > 2 else 1 for x in tensors]
+    heads = counts[0] if enable_gqa or counts[0] != 1 else max(counts)
+    if any(n not in (1, heads) and not (enable_gqa and n and heads % n == 0) for n in counts):
+        raise ValueError(
+            f"query, key and value have {counts} heads. They must be equal or 1; with "
+            "enable_gqa=True, those of key and value may be divisors of the query's."
+        )
+    batch = tuple(torch.broadcast_shapes(*(x.shape[:-3] for x in tensors)))
+    kv_heads = counts[1] if counts[1] == counts[2] else heads
+    wanted = [heads, kv_heads, kv_heads]
+    leading = (*batch, heads) if max(x.dim() for x in tensors) > 2 else ()
+    return leading, [_one_batch(x, batch, n) for x, n in zip(tensors, wanted, strict=True)]
+
+
+def _one_batch(x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    if x.dim() > 2 and x.shape[-3] not in (1, heads):
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    rest = (heads, *x.shape[-2:])
+    return x.expand(*batch, *rest).reshape(math.prod(batch), *rest)

@@ -1,0 +1,191 @@
+"""The one forward and backward, for every backend and strategy.
+
+    quantize  ->  scatter heads (Ulysses)  ->  each step (ring): compute, merge  ->  gather heads
+
+A stage that the plan doesn't need does nothing.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..common.memory import conform, is_capturing, part, wide
+from ..masks.varlen import check_offsets
+from ..parallel import even_ulysses, ring
+from ..parallel.ulysses import gather_heads, scatter_heads
+from . import blocks
+from .inputs import Inputs
+from .lse_gradient import backward_through_lse
+from .lse_merge import Merge, Sum
+from .plan import Plan
+from .quantized import Dequantizer, quantize_qkv
+
+
+def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    """This rank's output, and its LSE if that is returned or needed for backward."""
+    if plan.has_tensor_options:
+        _check_offsets(plan, inputs)
+        inputs = _with_common_seed(plan, inputs)
+    qkv = inputs[:3] if plan.quantized_dtype is None else quantize_qkv(plan, inputs)
+    attend = _attend if plan.mesh.ulysses.size == 1 else _attend_under_ulysses
+    out, lse = attend(plan, inputs, *qkv)
+    out = conform(out, plan.options.memory_order, plan.out_dtype)
+    return out, lse.to(wide(out.dtype)).contiguous() if plan.options.keeps_lse else None
+
+
+def forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Tensor]:
+    """`forward`, from after even Ulysses' pack to before its unpack. q, k and v aren't read."""
+    _check_offsets(plan, inputs)
+    return _attend_by_groups(plan, _with_common_seed(plan, inputs), packed)[0]
+
+
+def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention on this rank's heads, over the keys of its whole ring."""
+    if plan.is_one_block and inputs.sinks is None and plan.quantized_dtype is None:
+        return plan.backend.forward(q, k, v, blocks.calls_of(plan, 0, inputs)[0].call)  # no merge
+    heads, dequantizer = plan.heads[plan.mesh.ulysses.rank], Dequantizer(plan, inputs, q)
+    offsets, sinks = dequantizer.offsets, None
+    if inputs.sinks is not None:
+        sinks = part(inputs.sinks, 0, heads).to(wide(plan.out_dtype))[:, None]
+        sinks = sinks if offsets is None else sinks - offsets
+    merge = Merge(inputs.q, (*q.shape[:3], plan.problem.value_size), sinks)
+    if heads:  # If not, this rank's whole ring has none.
+        for step, held in ring.visit(plan.mesh, plan.schedule, k, v):
+            if calls := blocks.calls_of(plan, step, inputs):
+                blocks.forward(plan, calls, merge, *dequantizer.operands(step, *held))
+    out, lse = merge.result()
+    return out, lse if offsets is None else lse.add_(offsets)
+
+
+def _attend_under_ulysses(
+    plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Any]:
+    keeps_lse = plan.options.keeps_lse
+    if plan.head_groups:
+        packed = even_ulysses.pack([q, k, v], plan.mesh.ulysses.size, len(plan.head_groups))
+        received, lse_by_group = _attend_by_groups(plan, inputs, packed)
+        out = even_ulysses.unpack(received, v.shape[3], plan.options.memory_order)
+        lse: Any = torch.cat(lse_by_group, 1) if keeps_lse else None
+    else:
+        out, lse = _attend(plan, inputs, *_scatter(plan, [q], [k, v]))
+        [out] = _gather(plan, [out], [], plan.out_dtype)
+    if not keeps_lse:
+        return out, None
+    return out, _by_head(_gather(plan, [_by_token(lse)], [], wide(plan.out_dtype))[0])
+
+
+def _attend_by_groups(
+    plan: Plan, inputs: Inputs, packed: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each group's output as it arrives, and its LSE before any exchange."""
+    problem, first, lse_by_group = plan.problem, plan.head_groups[0], []
+    heads, kv_heads = len(first.heads[0]), len(first.kv_heads[0])
+    shapes = [(heads, problem.head_size), (kv_heads, problem.head_size)]
+    shapes.append((kv_heads, problem.value_size))
+
+    def attend(group: int, qkv: list[Tensor]) -> Tensor:
+        out, lse = _attend(plan.head_groups[group], inputs, *qkv)
+        lse_by_group.append(lse)
+        return out
+
+    pool = plan.schedule.query_pool
+    return even_ulysses.pipeline(plan.mesh.ulysses, pool, packed, shapes, attend), lse_by_group
+
+
+def backward(
+    plan: Plan, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs
+) -> list[Tensor]:
+    """The gradients of q, k and v, and this rank's share of the mask's if it needs one."""
+    if dlse is not None:
+
+        def without_dlse(dout: Tensor, out: Tensor, v: Tensor) -> list[Tensor]:
+            return backward(plan, dout, None, out, lse, inputs._replace(v=v))
+
+        return backward_through_lse(without_dlse, dout, dlse, out, lse, inputs.v)
+
+    inputs, (q, k, v, mask), mask_grad = _with_common_seed(plan, inputs), inputs[:4], None
+    if mask is not None and plan.options.mask_requires_grad:
+        mask_grad = mask.new_zeros(mask.shape, dtype=wide(q.dtype))
+    if plan.may_have_empty_rows:  # Backends take +inf for those, which makes their weights 0.
+        lse = lse.nan_to_num(torch.nan, torch.inf, neginf=torch.inf)
+    if plan.mesh.ulysses.size > 1:
+        # Exchanging q, k and v again costs bytes, but spares keeping a second copy of each layer's.
+        q, dout, out, k, v = _scatter(plan, [q, dout, out], [k, v])
+        lse = _by_head(_scatter(plan, [_by_token(lse)], [])[0])
+    gradients = _differentiate(plan, inputs, [dout, q, out, lse], k, v, mask_grad)
+    if plan.mesh.ulysses.size > 1:
+        gradients = _gather(plan, gradients[:1], gradients[1:], plan.out_dtype)
+    results = [conform(x, plan.options.memory_order, plan.out_dtype) for x in gradients]
+    return results if mask is None or mask_grad is None else [*results, mask_grad.to(mask.dtype)]
+
+
+def _differentiate(
+    plan: Plan, inputs: Inputs, rows: list[Tensor], k: Tensor, v: Tensor, mask_grad: Tensor | None
+) -> Sequence[Tensor]:
+    """dq, dk and dv of this rank's heads. `rows` is dout, q, out and the LSE."""
+    dout, q, out, lse = rows
+    if plan.is_one_block and not plan.sums_gradients:
+        call = blocks.calls_of(plan, 0, inputs, mask_grad)[0].call
+        return plan.backend.backward(dout, q, k, v, out, lse, call)
+    dq = Sum(q, q.shape)
+
+    def of_step(step: int, k: Tensor, v: Tensor) -> list[Tensor]:
+        return blocks.backward(plan, blocks.calls_of(plan, step, inputs, mask_grad), dq, rows, k, v)
+
+    if not q.shape[2]:  # Then this rank's whole ring has no heads.
+        return dq.total(), torch.zeros_like(k), torch.zeros_like(v)
+    dk, dv = ring.visit_for_gradients(plan.mesh, plan.schedule, k, v, of_step)
+    return dq.total(), dk, dv
+
+
+def _by_token(lse: Tensor) -> Tensor:
+    return lse.transpose(1, 2).unsqueeze(3)
+
+
+def _by_head(lse: Tensor) -> Tensor:
+    return lse.squeeze(3).transpose(1, 2)
+
+
+def _scatter(plan: Plan, like_q: Sequence[Tensor], like_k: Sequence[Tensor]) -> list[Tensor]:
+    return _exchange(plan, like_q, like_k, scatter_heads)
+
+
+def _gather(
+    plan: Plan, like_q: Sequence[Tensor], like_k: Sequence[Tensor], dtype: torch.dtype
+) -> list[Tensor]:
+    move = functools.partial(gather_heads, memory_order=plan.options.memory_order, dtype=dtype)
+    return _exchange(plan, like_q, like_k, move)
+
+
+def _exchange(
+    plan: Plan,
+    like_q: Sequence[Tensor],
+    like_k: Sequence[Tensor],
+    move: Callable[..., list[Tensor]],
+) -> list[Tensor]:
+    """In one all-to-all, unless queries and keys are sharded differently."""
+    ulysses, (query_pool, key_pool, *_) = plan.mesh.ulysses, plan.schedule
+    heads, kv_heads = [plan.heads] * len(like_q), [plan.kv_heads] * len(like_k)
+    if like_k and query_pool != key_pool:
+        return move(ulysses, query_pool, like_q, heads) + move(ulysses, key_pool, like_k, kv_heads)
+    return move(ulysses, query_pool, [*like_q, *like_k], heads + kv_heads)
+
+
+def _with_common_seed(plan: Plan, inputs: Inputs) -> Inputs:
+    if inputs.seed is None or plan.mesh.size == 1:
+        return inputs
+    return inputs._replace(seed=plan.mesh.gather_all(inputs.seed)[0])
+
+
+def _check_offsets(plan: Plan, inputs: Inputs) -> None:
+    if inputs.cu_seqlens_q is None or inputs.cu_seqlens_k is None:
+        return
+    q, problem = inputs.q, plan.problem
+    may_read = q.is_cpu or not (plan.has_read_offsets or is_capturing(q.device))
+    check_offsets("cu_seqlens_q", inputs.cu_seqlens_q, problem.queries, may_read)
+    if not (plan.options.shared_cu_seqlens and problem.keys >= problem.queries):
+        check_offsets("cu_seqlens_k", inputs.cu_seqlens_k, problem.keys, may_read)
+    plan.has_read_offsets = True

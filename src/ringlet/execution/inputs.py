@@ -1,0 +1,66 @@
+"""A call's arguments, in the one form that every public call is brought into."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..quantization import FP8
+
+
+class Inputs(NamedTuple):
+    """A call's tensors. q, k and v are [batch, tokens, heads, size]; `mask` has four dimensions."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    sinks: Tensor | None
+    key_mask: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    seed: Tensor | None
+
+
+class Options(NamedTuple):
+    """The rest of a call, in types that a custom op can take."""
+
+    scale: float | None  # positive
+    causal: bool
+    top_left: bool  # how `causal` is aligned
+    window_left: int | None
+    window_right: int | None
+    softcap: float | None
+    dropout_p: float
+    quantize: str  # "", "if it gains" or "always"
+    deterministic: bool
+    shared_cu_seqlens: bool  # queries and keys are packed alike
+    memory_order: str  # of the output
+    return_lse: bool
+    requires_grad: bool
+    mask_requires_grad: bool
+    backend: str
+    mesh: str  # empty on one device
+    ring_degree: int
+    rotate_method: str
+    query_lengths: tuple[int, ...]
+    query_order: str
+    key_lengths: tuple[int, ...]
+    key_order: str
+
+    @property
+    def reach(self) -> tuple[int | None, int | None]:
+        """How many keys a query sees before and after its own."""
+        return self.window_left, 0 if self.causal else self.window_right
+
+    @property
+    def keeps_lse(self) -> bool:
+        """Whether the LSE is a result, for the caller or for the backward."""
+        return self.return_lse or self.requires_grad
+
+
+def output_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == FP8 else dtype

@@ -1,0 +1,35 @@
+"""A block as our kernels see it: rows, which a program owns, and columns, which it visits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .call import Call
+
+
+class Sizes(NamedTuple):
+    rows: Any
+    columns: Any
+    heads: Any
+    group: Any  # query heads for each K/V head
+    lo: Any  # the band of column - row
+    hi: Any
+    first_head: Any  # global positions of the corner
+    first_row: Any
+    first_column: Any
+    threshold: Any  # of dropout
+
+
+def sizes_of(q_shape: Sequence[int], k_shape: Sequence[int], call: Call, by_keys: bool) -> Sizes:
+    """The rows are queries, or with `by_keys`, keys."""
+    (_, queries, heads, _), (_, keys, kv_heads, _) = q_shape, k_shape
+    lo = -queries if call.lo is None else call.lo
+    hi = keys if call.hi is None else call.hi
+    return Sizes(
+        *((keys, queries) if by_keys else (queries, keys)),
+        heads,
+        heads // kv_heads,
+        *((-hi, -lo) if by_keys else (lo, hi)),
+        call.first_head,
+        *((call.first_key, call.first_query) if by_keys else (call.first_query, call.first_key)),
+        call.dropout.threshold if call.dropout else 0,
+    )

@@ -1,0 +1,306 @@
+"""The forward mainloop of one tile of queries: the producer's loads, and the consumers' GEMMs."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ..common.sizes import Sizes
+from ..common.softcap import tanh
+from . import dropout, masking, scaling, softmax, tile_scheduler
+from .block_range import BlockRange, is_edge, left_of
+from .compat import sync_partition
+from .global_memory import GlobalTensor
+from .pipeline import Pipeline, acquire_named, give_turn, release_named, wait_for_turn
+from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque, side_by_side
+from .softmax import CAREFUL, FIXED
+from .variant import Extras, Variant, is_scaled
+
+
+class Params(NamedTuple):
+    """What every partition of the kernel is given."""
+
+    q: gl.tuple  # a Pipeline for each warpgroup
+    k: Pipeline
+    v: Pipeline
+    out: GlobalTensor
+    lse: gl.tensor
+    earlier_lse: gl.tuple  # a pointer, and the strides of batch, head and query
+    sizes: Sizes
+    extras: Extras
+    failures: gl.shared_memory_descriptor  # see Note [Second pass]
+    failures_known: gl.shared_memory_descriptor
+    scheduler: tile_scheduler.TileScheduler  # unless the variant is plain
+    factors: scaling.Factors  # if q and k have 8 bits
+
+
+@gluon.constexpr_function
+def has_room_for_q(variant: Variant) -> bool:
+    """Whether a warpgroup with a fixed shift can keep its queries in registers."""
+    return variant.groups <= 2 and not (variant.width == 256 or variant.dropout or variant.softcap)
+
+
+@gluon.constexpr_function
+def waits_early(variant: Variant) -> bool:
+    """Whether keys arrive soon enough to be waited for a step ahead, while the warps are idle."""
+    return variant.stages > 2 and variant.groups > 1
+
+
+@gluon.jit
+def _load_keys(
+    params: Params,
+    k: gl.tensor,
+    block_range: BlockRange,
+    step: gl.tensor,
+    number: gl.tensor,
+    V: gl.constexpr,
+) -> None:
+    left = left_of(params.extras, block_range, step, V)
+    acquire_named(params.k, number, 0, V)
+    if V.int8:
+        scaling.load_step(params.factors, params.k, number, params.sizes, block_range, left)
+    params.k.fill(number, k, block_range.batch, block_range.head // params.sizes.group, left)
+
+
+@gluon.jit
+def load(
+    params: Params,
+    sources: gl.tuple,
+    block_range: BlockRange,
+    tiles_done: gl.tensor,
+    number: gl.tensor,
+    V: gl.constexpr,
+) -> None:
+    q, k, v = sources
+    kv_head = block_range.head // params.sizes.group
+    # Tiles are sent in the order in which they are used: K runs one step ahead of V.
+    _load_keys(params, k, block_range, 0, number, V)
+    for group in gl.static_range(gl.constexpr(V.groups)):
+        params.q[group].load(
+            tiles_done, q, block_range.batch, block_range.head, block_range.top + group * ROWS
+        )
+    for step in range(block_range.steps):
+        if not V.plain:
+            tile_scheduler.prefetch_in_tile(params.scheduler, block_range.steps - step)
+        if step + 1 < block_range.steps:
+            _load_keys(params, k, block_range, step + 1, number + 1, V)
+        left = left_of(params.extras, block_range, step, V)
+        acquire_named(params.v, number, 1, V)
+        params.v.fill(number, v, block_range.batch, kv_head, left)
+        number += 1
+
+
+@gluon.jit
+def queries_of(
+    params: Params, tiles_done: gl.tensor, GROUP: gl.constexpr, MODE: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    params.q[GROUP].wait(tiles_done)
+    q = params.q[GROUP].tile(tiles_done)
+    if MODE != FIXED or not has_room_for_q(V):
+        return q
+    elif is_scaled(V):
+        return q.load(gl.DotOperandLayout(0, scaling.gemm_layout(V.columns), 4))
+    else:
+        return q.load(gl.DotOperandLayout(0, accumulator_layout(V.columns), 2))
+
+
+@gluon.jit
+def start_scores(params: Params, q: gl.tensor, number: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    keys = params.k.tile(number).permute([1, 0])
+    if is_scaled(V):
+        return scaling.start_gemm(q, keys, V)
+    else:
+        return warpgroup_mma(q, keys, accumulator(V.columns), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _finish_scores(
+    params: Params, qk: gl.tensor, factors: gl.tensor, number: gl.tensor, V: gl.constexpr
+) -> gl.tensor:
+    """This releases the keys. `factors` are those of the rows, unless the scale holds them."""
+    if is_scaled(V):
+        qk = scaling.as_scores(params.factors, qk, params.k.index(number), V)
+    release_named(params.k, number, 0, V)
+    if factors is not None:
+        qk *= factors[:, None]
+    return qk
+
+
+@gluon.jit
+def _capped_and_masked(
+    params: Params,
+    scores: gl.tensor,
+    block_range: BlockRange,
+    place: gl.tuple,
+    GROUP: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tensor:
+    step, left, edge = place
+    if V.softcap:
+        scores = tanh(scores * params.extras.before_tanh)
+    if edge:
+        scores = masking.hide(
+            scores, params.sizes, params.extras, block_range, step, left, GROUP, V
+        )
+    return scores
+
+
+@gluon.jit
+def place_of(params: Params, block_range: BlockRange, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    left = left_of(params.extras, block_range, step, V)
+    return step, left, is_edge(params.extras, block_range, step, left, V)
+
+
+@gluon.jit
+def _draw(
+    params: Params,
+    seed: gl.tensor,
+    block_range: BlockRange,
+    place: gl.tuple,
+    GROUP: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tuple:
+    return (
+        dropout.draw(seed, params.sizes, block_range, block_range.head, place[1], GROUP, V)
+        if V.dropout
+        else 0
+    )
+
+
+@gluon.jit
+def _survivors(params: Params, weights: gl.tensor, words: gl.tuple, V: gl.constexpr) -> gl.tensor:
+    weights = weights.to(params.v.slots.dtype)
+    if V.dropout:
+        weights = dropout.drop(weights, dropout.masks(words, V))
+    return as_operand(weights, V.width)
+
+
+@gluon.jit
+def _wait_for_values(
+    params: Params,
+    block_range: BlockRange,
+    place: gl.tuple,
+    number: gl.tensor,
+    MODE: gl.constexpr,
+    V: gl.constexpr,
+) -> None:
+    params.v.wait(number)
+    # See Note [Padding]. NaN in it fails the first pass, which therefore needn't look.
+    if MODE == CAREFUL and (V.packed or V.key_mask):
+        if place[2]:
+            masking.clear_columns(
+                params.v.tile(number), params.sizes, params.extras, block_range, place[1], V
+            )
+
+
+@gluon.jit
+def attend(
+    params: Params,
+    block_range: BlockRange,
+    tiles_done: gl.tensor,
+    number: gl.tensor,
+    GROUP: gl.constexpr,
+    MODE: gl.constexpr,
+    V: gl.constexpr,
+) -> gl.tuple:
+    """The shifts, totals and weighted sums of one warpgroup's rows, over one step or more."""
+    # One or two warpgroups need to overlap their own softmax with their own GEMMs. Three keep
+    # the tensor cores busy by taking turns, and have no registers to spare.
+    OVERLAP: gl.constexpr = V.groups <= 2
+    # FP8's scores come so soon that the softmax sets the pace. Its second half then runs after the
+    # sums, where rounding the weights can hide behind it.
+    IN_HALVES: gl.constexpr = V.fp8 and V.width == 128 and MODE == FIXED and has_room_for_q(V)
+    Q_IN_REGISTERS: gl.constexpr = MODE == FIXED and has_room_for_q(V)
+    scale, headroom = params.extras.scale, 0.0
+    if MODE == CAREFUL and params.v.slots.dtype == gl.bfloat16:
+        headroom = gl.ceil(gl.log2(params.sizes.columns.to(gl.float32))) + 1.0
+    seed = gl.load(params.extras.seed) if V.dropout else 0
+    # Folded into the scale, a factor of 0 or less turns hidden scores to NaN or inf, and so fails.
+    FOLDED: gl.constexpr = MODE != CAREFUL and not V.softcap
+    if is_scaled(V):
+        of_rows = scaling.of_rows(
+            params.factors, params.sizes, block_range, scaling.FACTOR, GROUP, V
+        )
+        scale = scale * of_rows if FOLDED else scale
+    factors = of_rows if is_scaled(V) and not FOLDED else None
+
+    place = place_of(params, block_range, 0, V)
+    q = queries_of(params, tiles_done, GROUP, MODE, V)
+    params.k.wait(number)
+    pending_scores = start_scores(params, q, number, V)
+    words = _draw(params, seed, block_range, place, GROUP, V)
+    qk = warpgroup_mma_wait(0, deps=[pending_scores])
+    if Q_IN_REGISTERS:
+        params.q[GROUP].release(tiles_done)
+    scores = _finish_scores(params, qk, factors, number, V)
+    scores = _capped_and_masked(params, scores, block_range, place, GROUP, V)
+    shift = softmax.row_shift(scores, scale, MODE)
+    only_edges = place[2]  # so some row may have seen nothing yet
+    weights = softmax.weigh(scores, shift, scale, headroom, MODE)
+    totals = softmax.lane_sums(weights)
+    weighted = accumulator(V.width)
+    operand = _survivors(params, weights, words, V)  # Carried in fp32, the weights would spill.
+    _wait_for_values(params, block_range, place, number, MODE, V)
+    if waits_early(V):
+        params.k.wait(number + 1, block_range.steps > 1)
+
+    for step in range(1, block_range.steps):
+        here = place_of(params, block_range, step, V)
+        if not waits_early(V):
+            params.k.wait(number + 1)
+        if V.groups > 1:
+            wait_for_turn(GROUP)
+        next_scores = start_scores(params, q, number + 1, V)
+        pending_sums = warpgroup_mma(operand, params.v.tile(number), weighted, is_async=True)
+        if V.groups > 1:
+            give_turn((GROUP + 1) % V.groups)
+        sync_partition()  # Triton wants one in each step, and here the warps are idle anyway.
+        if waits_early(V):
+            params.k.wait(number + 2, step + 1 < block_range.steps)
+        next_words = _draw(params, seed, block_range, here, GROUP, V)
+        qk = warpgroup_mma_wait(1, deps=[next_scores])
+        scores = _finish_scores(params, qk, factors, number + 1, V)
+        scores = _capped_and_masked(params, scores, block_range, here, GROUP, V)
+        if MODE != FIXED:
+            raised = gl.maximum(shift, softmax.row_shift(scores, scale, MODE))
+            decay = softmax.decay(shift, raised, scale, MODE)
+            totals = softmax.times_rows(totals, decay)
+            shift = raised
+        elif not V.plain:
+            if only_edges:
+                shift = softmax.settled(shift, scores, scale)
+            only_edges &= here[2]
+        if IN_HALVES:
+            early, totals = softmax.weigh_half(scores, 0, shift, scale, totals)
+        else:
+            fresh = softmax.weigh(scores, shift, scale, headroom, MODE)
+            totals += softmax.lane_sums(fresh)
+        if OVERLAP:
+            # ptxas lifts the wait for the sums above the softmax unless a branch lies between.
+            # The wait for V is that branch, and the opaque move keeps the softmax in front of it.
+            totals = opaque(totals)
+            _wait_for_values(params, block_range, here, number + 1, MODE, V)
+        weighted = warpgroup_mma_wait(0, deps=[pending_sums])
+        release_named(params.v, number, 1, V)
+        if IN_HALVES:
+            late, totals = softmax.weigh_half(scores, 1, shift, scale, totals)
+            fresh = side_by_side(early, late)
+        if MODE != FIXED:
+            weighted = softmax.times_rows(weighted, decay)
+        operand = _survivors(params, fresh, next_words, V)
+        if not OVERLAP:
+            _wait_for_values(params, block_range, here, number + 1, MODE, V)
+        number += 1
+
+    if not Q_IN_REGISTERS:
+        params.q[GROUP].release(tiles_done)
+    last_sums = warpgroup_mma(operand, params.v.tile(number), weighted, is_async=True)
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
+    total = gl.convert_layout(gl.sum(totals, 1), ROW_LAYOUT)
+    shift = gl.convert_layout(shift, ROW_LAYOUT)
+    if MODE == CAREFUL:
+        shift = shift * scale + headroom
+    weighted = warpgroup_mma_wait(0, deps=[last_sums])
+    release_named(params.v, number, 1, V)
+    return shift, total, weighted

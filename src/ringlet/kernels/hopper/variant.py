@@ -1,0 +1,61 @@
+"""A kernel's options: those that are fixed when it is compiled, and those that are arguments."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..common.dropout import PATCH_SPAN
+
+_PATCH_SPAN = gl.constexpr(PATCH_SPAN)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that is fixed when a kernel is compiled, beside dtypes."""
+
+    width: int  # the head size, rounded up to 64, 128 or 256
+    groups: int  # warpgroups, of 64 rows each
+    columns: int  # in one step
+    stages: int  # steps held in shared memory
+    plain: bool = False  # a forward with no option at all, which Stream-K schedules
+    rows_are_keys: bool = False
+    adds_dq: bool = False  # see `dq_accumulator`
+    skips_dk: bool = False  # see `backward_mainloop`
+    skips_dv: bool = False
+    merges_lse: bool = False  # see `host.forward.Earlier`
+    merges_out: bool = False
+    packed: bool = False
+    key_mask: bool = False
+    softcap: bool = False
+    dropout: bool = False
+    fp8: bool = False  # of q and k: see `scaling`
+    int8: bool = False
+
+
+class Extras(NamedTuple):
+    """A call's options. Those that the variant lacks hold stand-ins."""
+
+    scale: Any  # from scores, after any soft cap's tanh, to logits in base 2
+    before_tanh: Any  # the factor on scores
+    rescale: Any  # of dropout
+    seed: Any
+    bounds: Any  # of packed sequences: int32 [2, rows]
+    key_mask: Any  # bytes [batch, keys]
+    key_runs: Any  # see `tables.list_key_runs`
+
+
+@gluon.constexpr_function
+def lists_runs(variant: Variant) -> bool:
+    return variant.key_mask and not variant.rows_are_keys
+
+
+@gluon.constexpr_function
+def is_scaled(variant: Variant) -> bool:
+    return variant.fp8 or variant.int8
+
+
+@gluon.constexpr_function
+def skew_mask(variant: Variant) -> int:
+    return _PATCH_SPAN.value - 1 if variant.dropout else 0

@@ -1,0 +1,1 @@
+"""Which keys each query sees. Masks know nothing of kernels or ranks."""

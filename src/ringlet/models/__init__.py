@@ -1,0 +1,1 @@
+"""The calls that take a whole model of diffusers or transformers."""

@@ -1,0 +1,93 @@
+"""The calls that take a whole model. A model library is imported only when one is passed."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..backends.registry import loaded
+from ..common.errors import UnsupportedError
+from ..dispatch.arguments import quantize_mode
+from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
+from .difference import Difference, compare, tolerance_of
+from .registration import OLDEST_TRANSFORMERS, transformers_is_served
+
+
+def enable_parallelism(
+    model: Any, config: ContextParallelConfig | ParallelConfig, *, plan: Any = None
+) -> None:
+    """Share each forward of a model, or of a pipeline's denoisers, among the config's ranks.
+
+    Every rank passes the same whole input and gets the same whole output. For a diffusers model,
+    `plan` is a `ringlet.diffusers.ModelPlan`, or a dict in the format of diffusers' `_cp_plan`.
+    """
+    library, model = _integration(model)
+    library.enable_parallelism(model, unwrap(config), plan)
+
+
+def disable_parallelism(model: Any) -> None:
+    """Undo `enable_parallelism`. It does nothing to a model that isn't parallel."""
+    library, model = _integration(model)
+    library.disable_parallelism(model)
+
+
+def set_attention_backend(model: Any, name: str, *, quantize: bool | str = False) -> None:
+    """Run this model's attention, and no other's, on a backend. It needs no parallelism.
+
+    `quantize` is as in `attention`.
+    """
+    library, model = _integration(model)
+    quantize_mode(quantize)
+    library.set_attention_backend(model, loaded(name), quantize)
+
+
+def compile(model: Any) -> None:
+    """In place: compile the blocks of a model, or of a pipeline's denoisers, and on a GPU replay
+    each whole forward from a CUDA graph. Where a graph can't serve, it logs why and runs without.
+    """
+    library, model = _integration(model)
+    library.compile(model)
+
+
+def verify(model: Any, /, *args: Any, **kwargs: Any) -> Difference:
+    """Compare a parallel forward on these arguments with an unsharded one. Call it on every rank.
+
+    Both run in eval mode and without gradients. The result is true if rounding explains it.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a pipeline's transformer itself.")
+    library, model = _integration(model)
+    if (unsharded := library.unsharded(model)) is None:
+        raise ValueError("model isn't parallel. Call ringlet.enable_parallelism on it first.")
+    tolerance = tolerance_of(model, library.is_quantized(model))
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            output = model.eval()(*args, **kwargs)
+            with unsharded:
+                return compare(output, model(*args, **kwargs), tolerance)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _integration(model: Any) -> tuple[ModuleType, Any]:
+    model = getattr(model, "_orig_mod", model)
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+    libraries = {base.__module__.partition(".")[0] for base in type(inner).__mro__}
+    if "diffusers" in libraries:
+        return importlib.import_module("..diffusers.models", __package__), inner
+    if "transformers" not in libraries or not hasattr(inner, "base_model"):
+        raise TypeError(
+            f"model is a {type(model).__name__}. Pass a diffusers model or pipeline, or a "
+            "transformers model, or call ringlet.attention in the model's code."
+        )
+    if not transformers_is_served():
+        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+        raise UnsupportedError(
+            f"transformers is {sys.modules['transformers'].__version__}, and Ringlet needs "
+            f"{oldest} or newer. Run `pip install --upgrade transformers`."
+        )
+    return importlib.import_module("..transformers.models", __package__), model

@@ -1,0 +1,157 @@
+"""The mesh of ranks that share a sequence: rings along one dimension, Ulysses along the other."""
+
+import itertools
+import logging
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..common.errors import UnsupportedError
+from .agreement import Agreement, agreement_among, timeout_of
+from .collectives import Collectives
+from .config import ContextParallelConfig
+from .speeds import Topology
+from .topology import grid_of, known_topology, nodes_of
+
+# A custom op can't take an object, so it takes a mesh's name.
+MESHES: dict[str, "Mesh"] = {}
+_numbers = itertools.count()
+
+
+class Mesh:
+    """A grid of ranks. Each row is a Ulysses group, inside one node if it fits."""
+
+    def __init__(
+        self,
+        ring: Collectives,
+        ulysses: Collectives,
+        rotate_method: str,
+        agreement: Agreement | None,
+    ) -> None:
+        self.ring, self.ulysses, self.rotate_method = ring, ulysses, rotate_method
+        self.rank = ring.rank * ulysses.size + ulysses.rank
+        self.size = ring.size * ulysses.size
+        self.name = f"mesh{next(_numbers)}" if self.size > 1 else ""
+        self.ulysses_speed = Topology().inside_node  # It decides whether transfers overlap compute.
+        self.has_peers = agreement is not None  # false on torch's fake process group
+        self._agreement = agreement
+        self._connected: set[torch.device] = set()
+        MESHES[self.name] = self
+
+    def __deepcopy__(self, memo: Any) -> "Mesh":
+        return self  # A copy of a model, such as its moving average, runs on the same ranks.
+
+    def agree(self, fields: dict[str, Any], fault: Exception | None = None) -> None:
+        """Raise on every rank unless all of them have these fields and none has a fault."""
+        if self._agreement is not None:
+            strategy = {
+                "ring_degree": self.ring.size,
+                "ulysses_degree": self.ulysses.size,
+                "rotate_method": self.rotate_method,
+            }
+            self._agreement.check(strategy | fields, fault)
+        elif fault:
+            raise fault
+
+    def connect_ring(self, device: torch.device) -> None:
+        """NCCL needs every rank in a group's first operation, and a ring step may skip some."""
+        if self.ring.size == 1 or self.rotate_method != "ring" or device in self._connected:
+            return
+        if device.type != "cpu" and f"{device.type}:gloo" in dist.get_backend_config(
+            self.ring.group
+        ):
+            raise UnsupportedError(
+                f"q is on {device}, and gloo can pass only CPU tensors round a ring. "
+                "Call init_process_group with the device's own backend, such as 'nccl'."
+            )
+        self.ring.all_gather(torch.zeros(1, device=device))
+        self._connected.add(device)
+
+    def gather_all(self, x: Tensor) -> Tensor:
+        """Every rank's copy of a small tensor, along a new first dimension."""
+        copies = x.contiguous()
+        for collectives in (self.ulysses, self.ring):
+            copies = collectives.all_gather(copies) if collectives.size > 1 else copies
+        return copies.view(self.size, *x.shape)
+
+
+SINGLE_DEVICE = Mesh(Collectives(None), Collectives(None), "ring", None)
+_built: dict[Any, Mesh] = {}
+
+
+def mesh_for(config: ContextParallelConfig) -> Mesh:
+    """The config's mesh. Every rank must call this, because the first call may create groups."""
+    ring, ulysses = config.ring_degree, config.ulysses_degree
+    degrees = f"ring_degree={ring} x ulysses_degree={ulysses}"
+    if ring == ulysses == 1 and config.mesh is None:
+        return SINGLE_DEVICE
+    if not dist.is_initialized():
+        raise ValueError(
+            f"{degrees} needs a process group, and there is none. Start the program with `torchrun "
+            f"--nproc-per-node {ring * ulysses}`, and call torch.distributed.init_process_group()."
+        )
+    world: Any = dist.group.WORLD
+    key = (world, config.mesh, ring, ulysses, config.rotate_method)
+    if key in _built:
+        return _built[key]
+
+    if config.mesh is not None:
+        groups, rows = _groups_of_mesh(config, degrees)
+        members = sorted(itertools.chain(*rows))
+    elif ring * ulysses != world.size():
+        raise ValueError(
+            f"{degrees} is {ring * ulysses} ranks, but the world has {world.size()}. Choose "
+            f"degrees whose product is {world.size()}, or pass a `mesh` of the ranks to use."
+        )
+    else:
+        members = list(range(world.size()))
+    agreement = agreement_among(members)
+    if agreement is not None:
+        agreement.check({"ring_degree": ring, "ulysses_degree": ulysses}, remember=False)
+    nodes = nodes_of(members)
+    if config.mesh is None:
+        rows = grid_of(nodes, ulysses)
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        groups = [_own_group(columns, world), _own_group(rows, world)]
+    mesh = _built[key] = Mesh(
+        Collectives(groups[0]), Collectives(groups[1]), config.rotate_method, agreement
+    )
+    mesh.ulysses_speed = known_topology().inside_node
+    if not all(any(set(row) <= set(node) for node in nodes) for row in rows):
+        mesh.ulysses_speed = known_topology().between_nodes
+        logging.getLogger("ringlet").info(f"With {degrees}, Ulysses crosses nodes.")
+    return mesh
+
+
+def _own_group(partition: list[list[int]], world: Any) -> Any:
+    if len(partition[0]) == 1:
+        return None
+    if len(partition) == 1:
+        return world
+    return dist.new_subgroups_by_enumeration(partition, timeout=timeout_of(world))[0]
+
+
+def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[Any], Any]:
+    """The ring's group and Ulysses', and the ranks of each Ulysses group in this rank's mesh."""
+    device_mesh: Any = config.mesh
+    wanted = {"ring": config.ring_degree, "ulysses": config.ulysses_degree}
+    names = list(device_mesh.mesh_dim_names or [None] * device_mesh.ndim)
+    if device_mesh.ndim == 1 and names[0] not in wanted:
+        names = ["ring" if config.ring_degree > 1 else "ulysses"]
+    sizes = dict(zip(names, device_mesh.shape, strict=True))
+    if any(sizes.get(name, 1) != degree for name, degree in wanted.items()):
+        raise ValueError(
+            f"mesh has shape {tuple(device_mesh.shape)} and names {device_mesh.mesh_dim_names}, "
+            f"which doesn't fit {degrees}. Give it dimensions named 'ring' and 'ulysses' of those "
+            "sizes."
+        )
+    groups = [
+        device_mesh.get_group(names.index(name)) if wanted[name] > 1 else None for name in wanted
+    ]
+    place = zip(names, device_mesh.get_coordinate(), strict=True)
+    members = device_mesh.mesh[tuple(slice(None) if name in wanted else at for name, at in place)]
+    if [name for name in names if name in wanted] == ["ulysses", "ring"]:
+        members = members.T
+    return groups, members.reshape(config.ring_degree, -1).tolist()
