@@ -178,8 +178,7 @@ class _Trial:
 
 
 def _error_bound(qkv: list[Tensor], options: dict[str, Any]) -> float:
-    defaults: dict[str, Any] = {"scale": None, "causal": False, "dropout_p": 0.0, "mask": None}
-    inputs, normalized = normalize(qkv[0], qkv[1], qkv[2], **defaults | options)
+    inputs, normalized = normalize(qkv[0], qkv[1], qkv[2], **options)
     problem = prepare(inputs, normalized).describe(shapes_of(inputs))[0]
     return registry.choose(normalized.backend, problem).error_bound(problem)
 

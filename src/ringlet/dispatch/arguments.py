@@ -37,21 +37,19 @@ def normalize(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *,
-    layout: str,
-    scale: float | None,
-    causal: bool,
-    dropout_p: float,
-    mask: Tensor | None,
-    top_left: bool = False,
+    layout: str = "bshd",
+    scale: float | None = None,
+    causal: bool = False,
     window: Any = None,
     key_mask: Tensor | None = None,
+    mask: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
     seed: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -61,7 +59,9 @@ def normalize(
     return_lse: bool = False,
     backend: str = "auto",
     sharding: Any = None,
+    top_left: bool = False,
 ) -> tuple[Inputs, Options]:
+    """It takes the arguments of `attention` in their order. `top_left` is torch's `is_causal`."""
     descales = q_descale, k_descale, v_descale
     _check_qkv(q, k, v, layout)
     _check_others((mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed))

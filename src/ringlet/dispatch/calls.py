@@ -80,33 +80,12 @@ def attention(
     Returns:
         The output, or (output, LSE). A query that sees no key has output 0 and LSE -inf.
     """
+    # By position: with so many keywords, Python would build a dict on every call.
     inputs, options = normalize(
-        q,
-        k,
-        v,
-        layout=layout,
-        scale=scale,
-        causal=causal,
-        window=window,
-        key_mask=key_mask,
-        mask=mask,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        softcap=softcap,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        seed=seed,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        quantize=quantize,
-        deterministic=deterministic,
-        return_lse=return_lse,
-        backend=backend,
-        sharding=sharding,
-    )
+        q, k, v, layout, scale, causal, window, key_mask, mask, cu_seqlens_q, cu_seqlens_k,
+        max_seqlen_q, max_seqlen_k, softcap, sinks, dropout_p, seed, q_descale, k_descale,
+        v_descale, quantize, deterministic, return_lse, backend, sharding,
+    )  # fmt: skip
     out, lse = run(inputs, options)
     out = out.squeeze(0) if layout == "thd" else swap_layout(out, layout)
     if not return_lse:

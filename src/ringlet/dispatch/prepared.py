@@ -17,7 +17,7 @@ from ..backends.problem import Problem
 from ..common.host_time import Memo, replaced
 from ..common.memory import is_capturing
 from ..execution.inputs import Inputs, Options
-from ..execution.plan import Plan, make_plan, shards_of
+from ..execution.plan import Plan, make_plan, resized, shards_of
 from ..execution.precision import quantized_dtype
 from ..masks.band import Block, band
 from ..parallel.mesh import MESHES
@@ -47,7 +47,7 @@ class PreparedCall:
         )
         self._backend_name = registry.canonical(options.backend)
         self._problems = _problems_by_band(given, options, self._backend_name)
-        self._backends: Memo[Any, Backend] = Memo()
+        self._by_size_class: Memo[Any, Plan] = Memo()  # All in a class have the same backend.
         self._plans: Memo[Shapes, Plan] = Memo()
 
     def plan(self, shapes: Shapes) -> Plan:
@@ -88,29 +88,36 @@ class PreparedCall:
 
     def _make_plan(self, shapes: Shapes) -> Plan:
         problem, visible = self.describe(shapes)
-        options, mesh = self._options, self._mesh
         size_class = registry.size_class(self._backend_name, problem)
-        known = self._backends.get(size_class)
+        similar = self._by_size_class.get(size_class)
+        plan = similar and resized(similar, problem, visible)
+        if plan is None:
+            plan = self._plan_anew(shapes, problem, visible, similar.backend if similar else None)
+            # No kernel can be probed during a capture, so a choice made there may not be the best.
+            if similar is None and is_capturing(problem.device):
+                return plan
+            self._by_size_class.keep(size_class, plan)
+        return self._plans.keep(shapes, plan)
+
+    def _plan_anew(
+        self, shapes: Shapes, problem: Problem, visible: Block | None, backend: Backend | None
+    ) -> Plan:
+        """Ranks agree after they have chosen, so that a refusal on one is raised on all."""
+        options, mesh = self._options, self._mesh
+        sequences = shapes[_OFFSETS] and shapes[_OFFSETS][0] - 1
         try:
-            backend = known or self._choose(problem)
-            sequences = shapes[_OFFSETS] and shapes[_OFFSETS][0] - 1
+            backend = backend or self._choose(problem)
             dtype = quantized_dtype(options, problem, visible, sequences, backend)
             reads_8_bits = dtype is not None and backend.reads(dtype, problem)
-        except Exception as error:  # The peers may be able to go on, and would wait for this rank.
+        except Exception as error:
             mesh.agree({}, error)
             raise
         if mesh.size > 1:
-            mesh.agree(
-                self._common_fields(problem, shapes, dtype), self._shard_fault(problem, shapes)
-            )
+            fault = self._shard_fault(problem, shapes)
+            mesh.agree(self._common_fields(problem, shapes, dtype), fault)
             mesh.connect_ring(problem.device)
         given = self._given.keys()
-        plan = make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
-        # No kernel can be probed during a capture, so a choice made there may not be the best.
-        if known or not is_capturing(problem.device):
-            self._backends.keep(size_class, backend)
-            self._plans.keep(shapes, plan)
-        return plan
+        return make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
 
     def _choose(self, problem: Problem) -> Backend:
         backend = registry.choose(self._options.backend, problem)

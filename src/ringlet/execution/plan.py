@@ -16,7 +16,7 @@ from ..kernels.common.call import Call
 from ..masks.band import Block
 from ..parallel.mesh import Mesh
 from ..parallel.placement import Runs, runs_by_rank, split_heads
-from ..parallel.schedule import LocalBlock, Schedule, make_schedule
+from ..parallel.schedule import LocalBlock, Schedule, make_schedule, single_step
 from ..parallel.ulysses import is_copied
 from ..quantization import FP8, KEY_RUN
 from . import overlap
@@ -61,11 +61,9 @@ class Plan:
 
 def shards_of(options: Options, problem: Problem, mesh: Mesh) -> tuple[tuple[Runs, ...], ...]:
     """Every rank's queries, and every rank's keys."""
-    if mesh.size == 1:
-        return ((range(problem.queries),),), ((range(problem.keys),),)
     return (
-        runs_by_rank(options.query_lengths, options.query_order, mesh.size),
-        runs_by_rank(options.key_lengths, options.key_order, mesh.size),
+        runs_by_rank(options.query_lengths or (problem.queries,), options.query_order, mesh.size),
+        runs_by_rank(options.key_lengths or (problem.keys,), options.key_order, mesh.size),
     )
 
 
@@ -149,6 +147,31 @@ def make_plan(
     if mesh.ulysses.size > 1:
         plan.head_groups = _head_groups(plan, dtype)
     return plan
+
+
+def resized(plan: Plan, problem: Problem, visible: Block | None) -> Plan | None:
+    """A plan of one kernel call on one device, at other lengths; or None if it has to be made anew.
+
+    That is a few microseconds, which each step of decoding can afford.
+    """
+    if not (plan.is_one_block and visible) or plan.mesh.size > 1 or plan.options.quantize:
+        return None
+    queries, keys = range(problem.queries), range(problem.keys)
+    if (visible.queries, visible.keys) != (queries, keys):
+        return None
+    if not (visible.is_full or accepted_by(plan.backend, problem)(visible)):
+        return None
+    local = LocalBlock(visible, 0, 0)
+    schedule = single_step([local], (queries,), (keys,))
+    calls = [[_block_call(local, plan.calls[0][0].call)]]
+    return replaced(
+        plan,
+        problem=problem,
+        schedule=schedule,
+        calls=calls,
+        own_keys=(keys,),
+        has_read_offsets=False,
+    )
 
 
 def _block_call(local: LocalBlock, common: Call) -> BlockCall:

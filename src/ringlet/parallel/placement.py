@@ -74,11 +74,6 @@ def pool(members: Sequence[Runs], sort: bool) -> Pool:
     )
 
 
-def whole_pool(runs: Runs) -> Pool:
-    """That of a single rank, which has all tokens in order."""
-    return Pool([count(runs)], runs, runs, runs)
-
-
 def split_heads(
     heads: int, kv_heads: int, ranks: int, may_copy: bool
 ) -> tuple[list[range], list[range]]:

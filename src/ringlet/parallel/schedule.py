@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..masks.band import Block, cut, hull, union
-from .placement import Pool, Runs, end_to_end, pool, whole_pool
+from .placement import Pool, Runs, end_to_end, pool
 
 
 class LocalBlock(NamedTuple):
@@ -51,10 +51,6 @@ def make_schedule(
     `ordered` keeps tokens in the order of their positions. `positional` means that the kernel reads
     those, so no block may span two runs. With `tables`, a step's blocks become one call.
     """
-    if len(queries) == 1:  # Each step of decoding comes here, so it spares the general arithmetic.
-        blocks = [LocalBlock(block, 0, 0) for block in cut(visible, accepts)] if visible else []
-        rows, columns = whole_pool(queries[0]), whole_pool(keys[0])
-        return Schedule(rows, columns, columns, [Step(keys[0], blocks)], [0])
     # Plain attention doesn't care about the order of its tokens, which saves a copy.
     sort = ordered or positional or (visible is not None and not visible.is_full)
     groups = range(0, len(queries), ulysses_degree)
@@ -85,6 +81,12 @@ def make_schedule(
     if tables:
         steps = [step._replace(blocks=_as_table(step.blocks)) for step in steps]
     return Schedule(own, key_pools[ring_rank], all_keys, steps, hops)
+
+
+def single_step(blocks: list[LocalBlock], queries: Runs, keys: Runs) -> Schedule:
+    """What `make_schedule` gives for one device, which has all tokens as one run."""
+    rows, columns = (Pool([len(runs[0])], runs, runs, runs) for runs in (queries, keys))
+    return Schedule(rows, columns, columns, [Step(keys, blocks)], [0])
 
 
 def _local_blocks(

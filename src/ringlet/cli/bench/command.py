@@ -133,14 +133,16 @@ def bench(
         peer_names = {"diffusers", STOCK}
         measured = _show_steps(console, itertools.chain(of_decoders, map(measure_point, points)))
     else:
+        chosen = {flag: given for flag, given in flags.items() if given}
+        chosen |= {"graph": False} if eager else {}  # Some presets have it.
         workloads = {
-            name: workload._replace(**{flag: given for flag, given in flags.items() if given})
+            name: workload._replace(**chosen)
             for shape in shapes or (PRESETS if on_gpu else [_ON_CPU])
             for name, workload in parse(shape).items()
         }
         for name, workload in workloads.items():
-            if workload.graph and workload.eager:
-                raise ValueError(f"{name} would be both eager and in a CUDA graph. Choose one.")
+            if workload.eager and graph:
+                raise ValueError(f"{name} is timed eager, which --graph isn't. Leave that out.")
             if workload.grows and workload.backward:
                 raise ValueError(f"{name} decodes, and so has no backward. Leave out --backward.")
             if workload.graph and not on_gpu:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils.benchmark import Timer
 
 from ..failure import one_line
 from .baselines import Implementation
@@ -94,7 +93,7 @@ class _Entry:
             self._call()
             result.memory_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
         self._device, self._eager_calls = tensors[0].device, 0
-        if workload.eager:
+        if workload.eager or not self._on_gpu:  # A CPU has only wall time.
             seconds = seconds_for(self._call, 1, self._device)
             self._eager_calls = min(math.ceil(_EAGER_SECONDS / seconds), _EAGER_CALLS)
         if workload.graph:
@@ -113,12 +112,6 @@ class _Entry:
         if self._eager_calls:
             with self.implementation.setting():
                 self._times.append(1e3 * seconds_for(self._call, self._eager_calls, self._device))
-            return
-        if not self._on_gpu:
-            timer = Timer(
-                "call()", globals={"call": self._call}, num_threads=torch.get_num_threads()
-            )
-            self._times.append(timer.blocked_autorange(min_run_time=0.05).median * 1e3)
             return
         from triton.testing import do_bench
 

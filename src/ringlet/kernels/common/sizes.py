@@ -24,12 +24,8 @@ def sizes_of(q_shape: Sequence[int], k_shape: Sequence[int], call: Call, by_keys
     (_, queries, heads, _), (_, keys, kv_heads, _) = q_shape, k_shape
     lo = -queries if call.lo is None else call.lo
     hi = keys if call.hi is None else call.hi
-    return Sizes(
-        *((keys, queries) if by_keys else (queries, keys)),
-        heads,
-        heads // kv_heads,
-        *((-hi, -lo) if by_keys else (lo, hi)),
-        call.first_head,
-        *((call.first_key, call.first_query) if by_keys else (call.first_query, call.first_key)),
-        call.dropout.threshold if call.dropout else 0,
-    )
+    top, left, group = call.first_query, call.first_key, heads // kv_heads
+    threshold = call.dropout.threshold if call.dropout else 0
+    if by_keys:
+        return Sizes(keys, queries, heads, group, -hi, -lo, call.first_head, left, top, threshold)
+    return Sizes(queries, keys, heads, group, lo, hi, call.first_head, top, left, threshold)
