@@ -1,4 +1,4 @@
-"""The check that an untried Triton must pass, on a stand-in for the kernel."""
+"""The first-use probe, on a stand-in for our kernel. test_vendors.py has it on the vendors'."""
 
 import math
 
@@ -7,36 +7,67 @@ import torch
 
 import ringlet
 from ringlet.backends import probe
+from ringlet.backends.contract import MergingBackend
 from ringlet.backends.reference import Reference
+from tests.standins import standing_in
+from tests.support.cases import noise
 
-SIZES = {"batch": 1, "queries": 1, "keys": 1, "heads": 1, "kv_heads": 1}
 
-
-class Faulty(Reference):
+class Faulty(Reference, MergingBackend):
     def __init__(self, fault):
         self.fault = fault
 
     def forward(self, q, k, v, call):
+        if isinstance(self.fault, Exception):
+            raise self.fault
         out, lse = super().forward(q, k, v, call)
         out[0, -1, -1] *= 1.1 if self.fault == "one row" else 1
         lse[0, -1, -1] += 0.01 if self.fault == "one LSE" else 0
         return out.to(q.dtype), lse
+
+    def forward_with_sinks(self, q, k, v, call, sinks):
+        raise NotImplementedError
 
     def forward_onto(self, q, k, v, call, out, lse):
         out.copy_(super().forward(q, k, v, call)[0] / 2)
         lse += 0 if self.fault == "merged LSE" else math.log(2)
 
 
-@pytest.mark.parametrize("fault", [None, "one row", "one LSE", "merged LSE"])
-def test_a_single_wrong_row_fails_it(monkeypatch, fault):
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    problem = ringlet.Problem(
-        device=torch.device("cpu"),
-        dtype=torch.bfloat16,
-        head_size=64,
-        value_size=64,
-        features=frozenset({"packed", "causal"} if fault is None else ()),
-        **SIZES,
+def problem(*features):
+    sizes = dict.fromkeys(["batch", "queries", "keys", "heads", "kv_heads"], 1)
+    place = {"device": torch.device("cpu"), "dtype": torch.bfloat16}
+    return ringlet.Problem(
+        **sizes, **place, head_size=16, value_size=16, features=frozenset(features)
     )
-    reason = probe.why_untrusted(Faulty(fault), problem)
-    assert "fails its check" in reason if fault else reason is None
+
+
+@pytest.mark.parametrize("fault", [None, "one row", "one LSE", "merged LSE"])
+def test_a_single_wrong_row_fails_it(fault):
+    reason = probe.probe(
+        Faulty(fault), problem(*([] if fault else ["packed", "causal"])), "upgrade"
+    )
+    assert "is off by" in reason and reason.endswith("; upgrade") if fault else reason is None
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("Triton Error [CUDA]: out of memory")]
+)
+def test_running_out_of_memory_is_raised_and_not_held_against_our_kernel(error):
+    backend = Faulty(error)
+    with pytest.raises(type(error), match="CUDA"):
+        probe.probe(backend, problem("window"), "upgrade")
+    backend.fault = None
+    assert probe.probe(backend, problem("window"), "upgrade") is None
+
+
+def test_nor_does_auto_keep_a_slower_choice_after_it():
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("NPU out of memory")
+
+    x = noise(1, 9, 2, 64).bfloat16()
+    with standing_in("npu") as (_, module):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(module, "npu_fusion_attention", full)
+            with pytest.raises(torch.OutOfMemoryError):
+                ringlet.attention(x, x, x)
+        assert ringlet.explain(x, x, x).backend == "npu"

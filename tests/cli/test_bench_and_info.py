@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 from ringlet import ContextParallelConfig as Config
 from ringlet.cli import app
 from ringlet.cli.bench.fake_communication import one_rank_of
-from ringlet.cli.bench.workloads import PRESETS, Workload, parse
+from ringlet.cli.bench.workloads import EAGER, PRESETS, Workload, parse
 from ringlet.parallel.mesh import mesh_for
 from tests.support.cases import noise
+from tests.support.watching import watching_attention
 
 
 def ringlet(*arguments):
@@ -77,6 +78,30 @@ def test_bench_shows_the_error_of_8_bits_on_a_file(tmp_path):
     torch.save({"q": 1}, saved)
     with pytest.raises(ValueError, match="doesn't hold q, k and v"):
         errors("--fp8")
+
+
+@pytest.mark.parametrize("name", ["train-512", "decode"])
+def test_bench_times_eager_loops(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(EAGER, name, EAGER[name]._replace(shape=(1, 16, 40, 16)))
+    file = tmp_path / "results.json"
+    with watching_attention() as plans:
+        ringlet("bench", name, "--peer", "torch", "--rounds", "1", "--json", str(file))
+    ours, peer = json.loads(file.read_text())["workloads"][0]["results"]
+    assert ours["speedup"] == pytest.approx(peer["ms"] / ours["ms"])
+    assert 0 < ours["error"] < 0.01 and 0 < peer["error"] < 0.01
+    assert len(plans) > 3  # Each timed call runs a forward.
+    assert (len({plan.problem.keys for plan in plans}) > 1) == (name == "decode")
+
+
+def test_bench_times_a_decoder_beside_sdpa(tmp_path):
+    file = tmp_path / "a.json"
+    with watching_attention() as plans:
+        ringlet("bench", "llama-tiny", "--model", "--rounds", "1", "--json", str(file))
+    assert {"backward" in plan.problem.features for plan in plans} == {True, False}
+    for workload in json.loads(file.read_text())["workloads"]:
+        stock, *_, ours = workload["results"]
+        assert stock["over_ringlet"] == pytest.approx(stock["ms"] / ours["ms"])
+        assert ours["difference"] < (0.04 if torch.cuda.is_available() else 1e-5)
 
 
 def test_the_sweep_has_both_passes_of_each_shape():

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import sys
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
-from ringlet.compiler import _compiled, fx_nodes
+from ringlet.compiler import _compiled, _inductor_pass, fx_nodes
 from ringlet.compiler.inductor_pass import InductorPass
 from ringlet.diffusers.flux.rewrites import REWRITES
 from ringlet.diffusers.flux.rope_op import rope
@@ -200,3 +201,24 @@ def test_a_gelu_goes_into_its_gemm(layer, fused, joins):
     assert (targets["ringlet.linear_gelu.default"], targets["aten.cat.default"]) == (fused, joins)
     errors = [oracle.relative_error(x, expected) for x in (out, layer(*given))]
     assert errors[0] < 1.25 * errors[1]
+
+
+@pytest.mark.parametrize("moved", ["a name", "a method"])
+@torch.no_grad()
+def test_fusions_are_skipped_with_a_reason_if_inductor_changes(moved, monkeypatch, caplog):
+    rewrites = "ringlet.diffusers.flux.rewrites"
+    if moved == "a name":
+        monkeypatch.delattr("torch._inductor.pattern_matcher.MULTIPLE")
+        for module in (rewrites, "ringlet.diffusers.flux.rope_fusion"):
+            monkeypatch.delitem(sys.modules, module)
+    else:
+        monkeypatch.setattr(fx_nodes, "is_match", None)
+    given = random(2, 8, 4, 8), *random(2, 8, 8, seed=1, dtype=torch.float32)
+    _inductor_pass.cache_clear()
+    try:
+        with torch._inductor.config.patch(force_disable_caches=True):
+            out = _compiled.__wrapped__(lambda *x: rotated(*x), False, rewrites)(*given)
+    finally:
+        _inductor_pass.cache_clear()
+    assert "Inductor has changed" in caplog.text
+    assert oracle.relative_error(out, rotated(*given).double()) < EPS

@@ -15,9 +15,11 @@ def poisoned(monkeypatch):
 
         return allocate_poisoned
 
+    from ringlet.kernels.hopper.host import arguments
+
     for owner, name in [
         (torch.Tensor, "new_empty"),
-        (torch.Tensor, "new_empty_strided"),
         (torch, "empty_like"),
+        (arguments, "allocate"),
     ]:
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -52,13 +52,14 @@ def test_auto_picks_it(dtype, size):
     [
         ((1, 600, 64), False, "hopper"),
         ((1, 600, 64), True, "cudnn"),
-        ((1100, 77, 64), False, "cudnn"),
-        ((1100, 77, 128), False, "hopper"),
+        ((1100, 77, 64), False, "hopper"),
+        ((40000, 77, 64), False, "cudnn"),
+        ((40000, 77, 128), False, "hopper"),
     ],
 )
 def test_auto_follows_the_measurements(shape, backward, backend):
     case = Case(*shape[:2], size=shape[2], backward=backward, device="cuda", dtype=torch.bfloat16)
-    assert ringlet.explain(**case.tensors(case.dtype)[0]).backend == backend
+    assert ringlet.explain(**case.tensors(case.dtype)[0], return_lse=True).backend == backend
     case.check()
 
 
@@ -109,6 +110,23 @@ def test_offsets_past_2_to_the_31():
     last = q[-2:], q[-2:], q[-2:].flip(1)
     exact = oracle.attention(*(x.double() for x in last))[0]
     oracle.assert_accurate(out, exact, oracle.attention(*last)[0])
+
+
+@pytest.mark.parametrize("stale", [1, -1])
+@pytest.mark.parametrize("causal", [False, True])  # Stream-K's semaphores, and the queue's count
+def test_the_scheduler_does_not_trust_what_memory_held(stale, causal, monkeypatch):
+    q, k, v = noise(3, 1, 3001, 7, 128).to("cuda", torch.bfloat16)
+    expected = ringlet.attention(q, k, v, causal=causal)
+    allocate = hopper._host().arguments.allocate
+
+    def stale_memory(*layout):
+        x = allocate(*layout)
+        if x.dtype == torch.float32:
+            x.view(torch.int32).fill_(stale)
+        return x
+
+    monkeypatch.setattr(hopper._host().arguments, "allocate", stale_memory)
+    assert all(ringlet.attention(q, k, v, causal=causal).equal(expected) for _ in range(20))
 
 
 def test_views_of_a_fused_projection_are_not_copied():

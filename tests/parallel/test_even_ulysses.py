@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ringlet
 from ringlet import ContextParallelConfig as Config
 from ringlet.common.memory import swap_layout
-from ringlet.dispatch.arguments import normalize
+from ringlet.dispatch.calls import normalize
 from ringlet.dispatch.prepared import forget_prepared_calls
 from ringlet.execution.overlap import head_groups
 from ringlet.parallel import mesh as meshes
@@ -54,17 +54,7 @@ def test_groups_are_used_only_where_the_link_is_slow(speed, groups):
     def count(mesh):
         mesh.ulysses_speed = speed
         x = torch.empty(1, 16896 // 8, 24, 128, device="meta", dtype=torch.bfloat16)
-        options = normalize(
-            x,
-            x,
-            x,
-            layout="bshd",
-            scale=None,
-            causal=False,
-            dropout_p=0.0,
-            mask=None,
-            sharding=ringlet.Sharding(mesh, 16896),
-        )[1]
+        options = normalize(x, x, x, sharding=ringlet.Sharding(mesh, 16896))[1]
         return head_groups(mesh, [x.shape] * 3, x.dtype, options)
 
     assert set(simulate(count, ulysses=8)) == {groups}

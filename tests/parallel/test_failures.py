@@ -1,5 +1,7 @@
 import os
 import time
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -7,8 +9,10 @@ import torch.distributed as dist
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
+from ringlet.backends.registry import BACKENDS
 from tests.support.cases import Case, noise
 from tests.support.processes import Ranks
+from tests.support.watching import watching_attention
 
 
 def call(change=None, config=None):
@@ -49,6 +53,23 @@ def test_a_disagreement_is_named_on_every_rank(pair, change, named):
     assert named in first and named in second
     case = Case(queries=5 + len(named))
     case.check(pair.run(case.run, Config(2)))  # The group still works.
+
+
+def call_with_no_cpu_kernel_on_rank_1(case):
+    reason = "it isn't built here" if dist.get_rank() == 1 else None
+    missing = mock.patch.object(BACKENDS["cpu"], "why_unavailable", return_value=reason)
+    with missing, watching_attention() as plans:
+        return case.run(Config(2)), plans[0].backend.name
+
+
+def test_a_backend_that_one_rank_refuses_is_refused_on_all(pair):
+    case = Case(queries=21, heads=3, options={"causal": True}, order="zigzag")
+    errors = failures(pair, call_with_no_cpu_kernel_on_rank_1, replace(case, backend="cpu"))
+    assert ["UnsupportedError" in x and "it isn't built here" in x for x in errors] == [True, True]
+    assert "Rank 1 refused" in errors[0]
+    views, backends = zip(*pair.run(call_with_no_cpu_kernel_on_rank_1, case), strict=True)
+    assert backends == ("cpu", "reference")  # Under `auto`, each takes what it has.
+    case.check(views)
 
 
 def test_degrees_that_do_not_fit_the_world(pair):

@@ -26,6 +26,7 @@ FEATURES = {
 }
 
 Gradients = tuple[Tensor, Tensor, Tensor]
+Launcher = Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor, Tensor]]
 
 
 class Backend(ABC):
@@ -39,6 +40,7 @@ class Backend(ABC):
     features: Set[str] = frozenset()
     tested_on: str | None = None  # real hardware, for the table in the docs
     takes_tables = False  # it reads `call.packing` only as bounds: see Note [Block table]
+    has_autograd = False  # `forward` is made of torch's ops, whose autograd is right for the output
 
     def why_unavailable(self) -> str | None:
         """Why this machine can't run the kernel at all, and how to get it."""
@@ -76,6 +78,13 @@ class Backend(ABC):
         A query whose keys are all hidden by a mask has output 0 and LSE -inf.
         """
 
+    def launcher_of_plan(self) -> Launcher:
+        """`forward`, for calls that differ only in addresses, strides and the number of keys.
+
+        Each plan has its own, so it may keep what it has worked out from the first call.
+        """
+        return self.forward
+
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
@@ -87,7 +96,7 @@ class Backend(ABC):
 
 
 class MergingBackend(Backend):
-    """One of our own, whose kernel merges its result with others before it stores it."""
+    """One of our own, whose epilogue merges its result with others, and obeys `memory_order`."""
 
     @abstractmethod
     def forward_with_sinks(

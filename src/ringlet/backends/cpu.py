@@ -12,6 +12,7 @@ class Cpu(Backend):
     name = "cpu"
     tested_on = "a CPU"
     features = frozenset({"causal", "key_mask", "deterministic", "backward"})
+    has_autograd = True
 
     def why_not(self, problem: Problem) -> str | None:
         if problem.device.type != "cpu":
@@ -21,7 +22,7 @@ class Cpu(Backend):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         k, v, bias = _hide_keys(k, v, call)
         q, scale = _prescale(q, call)
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             *_arguments(q, k, v), 0.0, call.causal, attn_mask=bias, scale=scale
         )
         if call.key_mask is not None:
@@ -35,7 +36,7 @@ class Cpu(Backend):
     ) -> Gradients:
         k, v, bias = _hide_keys(k, v, call)
         q, scale = _prescale(q, call)
-        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             *_arguments(dout, q, k, v, out), lse, 0.0, call.causal, attn_mask=bias, scale=scale
         )
         dq, dk, dv = heads_first(*gradients)

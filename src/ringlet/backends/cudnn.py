@@ -44,7 +44,7 @@ class Cudnn(Backend):
         if k.shape[1] == 1:
             out, lse = self.forward(q, _twice(k), _twice(v), call)
             return out, lse - math.log(2)
-        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
             *heads_first(*map(aligned, (q, k, v))), None, True, 0.0, call.causal, scale=call.scale
         )
         return out.transpose(1, 2), lse.flatten(2)
@@ -60,7 +60,7 @@ class Cudnn(Backend):
         tensors = heads_first(*(aligned(x.contiguous()) for x in (dout, q, k, v, out)))
         lse = lse.clone(memory_format=torch.contiguous_format).unsqueeze(3)
         no_seed = q.new_empty((), dtype=torch.int64)
-        gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             *tensors, lse, no_seed, no_seed, None, None, None, q.shape[1], k.shape[1], 0.0,
             call.causal, scale=call.scale,
         )  # fmt: skip

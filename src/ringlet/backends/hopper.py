@@ -10,7 +10,14 @@ from torch import Tensor
 from .. import quantization
 from ..kernels.common.call import Call
 from ..masks.band import Block
-from .contract import FEATURES, Gradients, MergingBackend, why_no_nvidia_gpu, why_not_ampere
+from .contract import (
+    FEATURES,
+    Gradients,
+    Launcher,
+    MergingBackend,
+    why_no_nvidia_gpu,
+    why_not_ampere,
+)
 from .probe import probe
 from .problem import Problem
 
@@ -57,6 +64,9 @@ class Hopper(MergingBackend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         return _host().forward(*_operands(q, k, v, call), call)
+
+    def launcher_of_plan(self) -> Launcher:
+        return _host().launcher_of_plan()
 
     def forward_with_sinks(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor

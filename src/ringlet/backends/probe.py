@@ -45,6 +45,7 @@ def probe(
         tokens, group = 200, max(problem.heads // max(problem.kv_heads, 1), 1)
     sample = replace(problem, batch=1, queries=tokens, keys=tokens, ring_degree=1)
     sample = replace(sample, heads=_KV_HEADS * group, kv_heads=_KV_HEADS, rotate_method="ring")
+    sample = replace(sample, eager_training=False)
     if (key := (backend, sample, eight_bit)) not in _verdicts:
         if is_capturing(problem.device):
             return "it must be probed first; make one call before the capture"

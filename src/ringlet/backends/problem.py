@@ -26,3 +26,6 @@ class Problem:
     needs_lse: bool = True  # to return, or to merge by
     ring_degree: int = 1
     rotate_method: str = "ring"
+    # The backward follows in eager mode, on one device, from the output's gradient alone. The host
+    # then waits for any Python in it.
+    eager_training: bool = False

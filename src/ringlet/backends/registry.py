@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..common.errors import UnsupportedError
+from ..common.memory import is_capturing
 from .contract import FEATURES, Backend
 from .cpu import Cpu
 from .cudnn import Cudnn
@@ -30,6 +31,12 @@ _ONLY_WHEN_NAMED = [
 ]
 BUILT_IN = {backend.name: backend for backend in (*_EXACT, *_ONLY_WHEN_NAMED)}
 BACKENDS = dict(BUILT_IN)
+
+# Measured on an H100 with `ringlet bench --eager`. Under so many multiply-adds in Q K, with at
+# least 256 keys counted, cuDNN's forward is over before the host has launched it.
+_LEAST_FOR_CUDNN = 2**30
+# In floating-point operations of both passes. Python's part in `hopper`'s takes about 0.3 ms.
+_MOST_FOR_TORCH_FLASH = 7e10
 
 _ALIASES = {  # diffusers' spellings
     "native": "auto",
@@ -92,50 +99,61 @@ def _cudnn_beats_hopper(problem: Problem) -> bool:
     if problem.features & {"causal", "window"}:
         return False
     backward, large = "backward" in problem.features, problem.head_size > 128
+    keys = 1 << (problem.keys - 1).bit_length()  # See Note [Open key length].
     if problem.queries < 64:
         return backward and (large or problem.heads == problem.kv_heads) and problem.keys >= 256
+    rows = problem.batch * problem.heads * problem.queries
+    if rows * max(keys, 256) * problem.head_size < _LEAST_FOR_CUDNN:
+        return False
     if large:  # `hopper` computes all of these as 256.
-        return (problem.head_size < 192 and not backward) or problem.keys <= 512
-    return problem.head_size <= 64 and problem.keys <= 128 and problem.queries >= 1024
+        return (problem.head_size < 192 and not backward) or keys <= 512
+    return problem.head_size <= 64 and keys <= 128 and problem.queries >= 1024
 
 
-def _by_speed(problem: Problem) -> list[Backend]:
-    first: tuple[str, ...] = ()
+def _is_short_training(problem: Problem) -> bool:
+    """Whether torch's FlashAttention ends both passes before the host has launched `hopper`'s."""
+    if "backward" not in problem.features:
+        return False
+    pairs = max(problem.queries, 128) * max(problem.keys, 128)  # Its tiles are that large.
+    pairs //= 2 if "causal" in problem.features and problem.queries >= problem.keys else 1
+    return 14 * problem.batch * problem.heads * pairs * problem.head_size < _MOST_FOR_TORCH_FLASH
+
+
+def _first_choices(problem: Problem) -> tuple[str, ...]:
     if problem.device.type != "cuda":
-        first = ("npu", "cpu", "reference")
-    elif torch.cuda.get_device_capability(problem.device) < (9, 0) or problem.dtype.itemsize != 2:
+        return "npu", "cpu", "reference"
+    if torch.cuda.get_device_capability(problem.device) < (9, 0) or problem.dtype.itemsize != 2:
         # FlashAttention 2 was written for Ampere, and the efficient kernel is made for fp32.
-        first = ("torch_flash", "flash2", "torch_efficient")
-    elif _cudnn_beats_hopper(problem):
+        return "torch_flash", "flash2", "torch_efficient"
+    first: tuple[str, ...] = ()
+    if _cudnn_beats_hopper(problem):
         first = ("cudnn",)
     elif problem.head_size > 128:
         first = ("hopper", "flash3", "flash4", "cudnn", "torch_flash")
-    return sorted(_EXACT, key=lambda backend: backend.name not in first)
+    return (
+        ("torch_flash", *first) if problem.eager_training and _is_short_training(problem) else first
+    )
+
+
+def _by_speed(problem: Problem) -> list[Backend]:
+    first = _first_choices(problem)
+    if _is_short_training(problem) and is_capturing(problem.device):
+        # This call wasn't warmed up on a side stream, so no other kernel is known to be loaded.
+        first = ("torch_flash", *first)
+    return [BUILT_IN[name] for name in dict.fromkeys([*first, *(x.name for x in _EXACT)])]
+
+
+def is_built_in(name: str) -> bool:
+    """For a canonical name."""
+    return name == "auto" or name in BUILT_IN
 
 
 def size_class(name: str, problem: Problem) -> tuple[object, ...]:
-    """All of a problem's sizes on which `choose` depends, for the backend of this canonical name.
-
-    The built-in backends and rules compare lengths only with each other and with powers of two.
-    A registered backend may look at anything.
-    """
-    queries, keys = problem.queries, problem.keys
-    common = (
-        problem.features,
-        problem.heads,
-        problem.kv_heads,
-        problem.head_size,
-        problem.value_size,
-    )
-    if name != "auto" and name not in BUILT_IN:
-        return *common, problem.batch, queries, keys
-    octaves = (
-        queries.bit_length(),
-        (queries - 1).bit_length(),
-        keys.bit_length(),
-        (keys - 1).bit_length(),
-    )
-    return common, octaves, queries == keys
+    """All of a problem on which `choose` depends, given its signature and this canonical name."""
+    sizes = problem.features, problem.heads, problem.kv_heads, problem.head_size, problem.value_size
+    if is_built_in(name):
+        return *sizes, _first_choices(problem), problem.queries == problem.keys
+    return *sizes, problem.batch, problem.queries, problem.keys
 
 
 def choose(name: str, problem: Problem) -> Backend:

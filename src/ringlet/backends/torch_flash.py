@@ -24,6 +24,7 @@ class TorchFlash(Backend):
     name = "torch_flash"
     tested_on = "an H100"
     features = frozenset({"causal", "window", "deterministic", "backward"})
+    has_autograd = True
 
     def why_unavailable(self) -> str | None:
         if reason := why_no_nvidia_gpu():
@@ -46,35 +47,32 @@ class TorchFlash(Backend):
         return block.hi - diagonal < len(block.keys)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-            *map(aligned, (q, k, v)), return_debug_mask=False, **_options(q, k, call)
+        positional, named = _options(q, k, call)
+        results = torch.ops.aten._flash_attention_forward.default(
+            aligned(q), aligned(k), aligned(v), *positional, False, **named
         )
-        return out, lse
+        return results[0], results[1]
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
-        no_seed = q.new_empty(2, dtype=torch.uint64)
+        (positional, named), no_seed = _options(q, k, call), q.new_empty(2, dtype=torch.uint64)
         dq, dk, dv = torch.ops.aten._flash_attention_backward.default(
             *map(aligned, (dout, q, k, v, out)),
             lse.contiguous(),
-            rng_state=no_seed,
-            unused=no_seed,
-            **_options(q, k, call),
+            *positional,
+            no_seed,
+            no_seed,
+            **named,
         )
         return dq, dk, dv
 
 
-def _options(q: Tensor, k: Tensor, call: Call) -> dict[str, Any]:
+def _options(q: Tensor, k: Tensor, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """No offsets, the lengths, no dropout and `is_causal`; and then those that go by name."""
     left, right = window_of(q, k, call)
-    return {
-        "cum_seq_q": None,
-        "cum_seq_k": None,
-        "max_q": q.shape[1],
-        "max_k": k.shape[1],
-        "dropout_p": 0.0,
-        "is_causal": left is None and right == 0,
-        "scale": call.scale,
-        "window_size_left": -1 if left is None else left,
-        "window_size_right": -1 if right is None else right,
-    }
+    is_causal, named = left is None and right == 0, {"scale": call.scale}
+    if not (is_causal or left is right is None):
+        named["window_size_left"] = -1 if left is None else left
+        named["window_size_right"] = -1 if right is None else right
+    return (None, None, q.shape[1], k.shape[1], 0.0, is_causal), named

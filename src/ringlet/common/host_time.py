@@ -11,8 +11,11 @@ class Memo(dict[Key, T]):
     that the key can be cheap and keep no tensor alive: `memo.get(key) or memo.keep(key, build())`.
     """
 
+    def __init__(self, most: int = 1024) -> None:
+        self._most = most
+
     def keep(self, key: Key, value: T) -> T:
-        if len(self) >= 1024:
+        if len(self) >= self._most:
             self.clear()
         self[key] = value
         return value

@@ -10,9 +10,7 @@ from torch import Tensor
 from ..backends import registry
 from ..common.errors import UnsupportedError
 from ..common.memory import swap_layout
-from ..dispatch.arguments import normalize
-from ..dispatch.calls import attention
-from ..dispatch.prepared import prepare, shapes_of
+from ..dispatch.calls import attention, describe
 from ..parallel.config import ContextParallelConfig
 from ..parallel.sharding import Sharding
 from ..quantization import FP8
@@ -178,9 +176,8 @@ class _Trial:
 
 
 def _error_bound(qkv: list[Tensor], options: dict[str, Any]) -> float:
-    inputs, normalized = normalize(qkv[0], qkv[1], qkv[2], **options)
-    problem = prepare(inputs, normalized).describe(shapes_of(inputs))[0]
-    return registry.choose(normalized.backend, problem).error_bound(problem)
+    name, problem = describe(qkv[0], qkv[1], qkv[2], **options)
+    return registry.choose(name, problem).error_bound(problem)
 
 
 def _error(found: Tensor, exact: Tensor) -> float:

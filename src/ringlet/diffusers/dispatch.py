@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..backends.registry import canonical
 from ..common.errors import UnsupportedError
-from ..dispatch.arguments import normalize, quantize_mode
+from ..dispatch.arguments import Settings, quantize_mode
 from ..dispatch.calls import run
 from ..dispatch.sdpa import as_key_mask
+from ..execution.inputs import Inputs
 from ..parallel.sharding import Sharding
 from . import internals
 from .plans.model_plan import INFERRED
@@ -74,23 +75,16 @@ def _attend(
     if padding is not None:
         padding = padding.to(key.device)  # Offloading moves the arguments only after the hooks.
         key_mask = padding if key_mask is None else key_mask & padding
-    inputs, options = normalize(
-        query,
-        key,
-        value,
-        layout="bshd",
+    settings = Settings(
         scale=scale,
-        causal=is_causal,
+        causal=bool(is_causal),
         top_left=True,
         dropout_p=dropout_p,
-        mask=mask,
-        key_mask=key_mask,
-        return_lse=return_lse,
+        return_lse=bool(return_lse),
         quantize=quantize,
         backend=backend,
-        sharding=shardings,
     )
-    out, lse = run(inputs, options)
+    out, lse = run(Inputs(query, key, value, mask, key_mask=key_mask), settings, shardings)
     return (out, lse.transpose(1, 2)) if return_lse else out
 
 

@@ -1,13 +1,13 @@
-"""From the arguments of `attention` to `Inputs` and `Options`.
+"""From the arguments of a public call to `Options` and `Inputs`. `torch.compile` traces this.
 
-This runs on every call, and `torch.compile` traces it. Checks on shapes and dtypes are in
-`checks.py`, and run only when those are new.
+In eager mode, `parse_options` runs only for a signature that is new. So all that it reads of its
+arguments and of torch's state has to be in `signature_of` too.
 """
 
 import math
 import os
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,27 @@ from ..parallel.sharding import Sharding
 from ..quantization import FP8
 
 _DIMENSIONS = {"bshd": 4, "bhsd": 4, "sbhd": 4, "thd": 3}
+# `os.environ.get` raises and catches twice for an unset variable, which is a twentieth of a call.
+_RAW_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_RAW_VARIABLE = os.environ.encodekey("RINGLET_BACKEND")
 _UNSHARDED = ("", 1, "ring", (), "contiguous", (), "contiguous")
+
+
+class Settings(NamedTuple):
+    """The arguments that aren't tensors, as the user gave them."""
+
+    layout: str = "bshd"
+    scale: float | None = None
+    causal: bool = False
+    window: Any = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    quantize: bool | str = False
+    deterministic: bool = False
+    return_lse: bool = False
+    backend: str = "auto"
+    has_max_seqlen: bool = False
+    top_left: bool = False  # `causal` is aligned as torch's `is_causal` is
 
 
 class _Defaults(threading.local):
@@ -33,111 +53,137 @@ def default_backend() -> str:
     return defaults.backend or os.environ.get("RINGLET_BACKEND") or "auto"
 
 
-def normalize(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: str = "bshd",
-    scale: float | None = None,
-    causal: bool = False,
-    window: Any = None,
-    key_mask: Tensor | None = None,
-    mask: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    seed: Tensor | None = None,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    quantize: bool | str = False,
-    deterministic: bool = False,
-    return_lse: bool = False,
-    backend: str = "auto",
-    sharding: Any = None,
-    top_left: bool = False,
-) -> tuple[Inputs, Options]:
-    """It takes the arguments of `attention` in their order. `top_left` is torch's `is_causal`."""
-    descales = q_descale, k_descale, v_descale
-    _check_qkv(q, k, v, layout)
-    _check_others((mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed))
+def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tuple[Any, ...]:
+    """The key of a call's prepared call. It has no shapes. Every eager call waits for this."""
+    q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given
+    others = None
+    if not (
+        mask
+        is sinks
+        is key_mask
+        is cu_q
+        is cu_k
+        is q_descale
+        is k_descale
+        is v_descale
+        is seed
+        is None
+    ):
+        others = cu_q is cu_k, *[None if x is None else _kind(x) for x in given[3:]]
+    needs_gradient = (
+        q.requires_grad or k.requires_grad or v.requires_grad
+    ) and torch.is_grad_enabled()
+    return (
+        settings,
+        type(q), q.dtype, q.device, q.ndim,
+        type(k), k.dtype, k.device, k.ndim,
+        type(v), v.dtype, v.device, v.ndim,
+        others,
+        None if sharding is None else _sharding(sharding),
+        settings[0] == "bhsd" and _is_transposed(q),
+        needs_gradient and 1 + _is_on_default_stream(q),
+        torch._C._get_deterministic_algorithms(),
+        defaults.backend,
+        _RAW_ENVIRONMENT.get(_RAW_VARIABLE),
+    )  # fmt: skip
 
-    memory_order = layout
-    if layout == "thd":
-        if cu_seqlens_q is None:
-            raise ValueError("layout='thd' needs cu_seqlens_q: the sequences' running totals.")
-        cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-        q, k, v, memory_order = q[None], k[None], v[None], "bshd"
-        key_mask = key_mask[None] if key_mask is not None and key_mask.dim() == 1 else key_mask
-    elif not (cu_seqlens_q is cu_seqlens_k is max_seqlen_q is max_seqlen_k is None):
+
+def _kind(x: Tensor) -> tuple[Any, ...]:
+    return type(x), x.dtype, x.device, x.ndim, x.requires_grad and torch.is_grad_enabled()
+
+
+def _is_transposed(q: Tensor) -> bool:
+    """Of "bhsd". Models often pass a transposed view, and transpose the output back."""
+    strides = q.stride()
+    return strides[2] > strides[1]
+
+
+def _is_on_default_stream(q: Tensor) -> bool:
+    """CUDA graphs are warmed up and captured on other streams, so this call is in neither."""
+    return q.is_cuda and torch._C._cuda_getCurrentRawStream(q.get_device()) == 0
+
+
+def parse_options(given: Inputs, settings: Settings, sharding: Any, is_eager: bool) -> Options:
+    """Check all but dtypes, devices and shapes, which `checks.py` does."""
+    layout, scale, causal, window, softcap, dropout_p, quantize = settings[:7]
+    q, cu_seqlens_q, cu_seqlens_k = given.q, given.cu_seqlens_q, given.cu_seqlens_k
+    _check_qkv(q, given.k, given.v, layout)
+    _check_others(given[3:])
+    if layout == "thd" and cu_seqlens_q is None:
+        raise ValueError("layout='thd' needs cu_seqlens_q: the sequences' running totals.")
+    if layout != "thd" and (settings.has_max_seqlen or not cu_seqlens_q is cu_seqlens_k is None):
         raise ValueError(
             f"cu_seqlens and max_seqlen describe packed input, but layout is {layout!r}. "
             "Pass layout='thd' and tensors of [tokens, heads, size]."
         )
-    elif layout != "bshd":
-        q, k, v = swap_layout(q, layout), swap_layout(k, layout), swap_layout(v, layout)
-        # Models often pass a transposed view, and transpose the output back.
-        memory_order = "bshd" if layout == "bhsd" and q.stride(1) > q.stride(2) else layout
-    if mask is not None and mask.dim() < 4:
-        mask = mask[(None,) * (4 - mask.dim())]
-    if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
-
-    if scale is not None:
-        scale = _number("scale", scale, -math.inf, math.inf, "finite")
-        if scale <= 0:  # Kernels scale a row's maximum, which must stay its maximum.
-            sign, scale = (-1, -scale) if scale else (0, 1.0)
-            if q.dtype == FP8:
-                own = q.new_ones((), dtype=torch.float32) if q_descale is None else q_descale
-                descales = own * sign, k_descale, v_descale
-            else:
-                q = q * sign
+    if scale is not None:  # `as_inputs` moves its sign to q.
+        scale = abs(_number("scale", scale, -math.inf, math.inf, "finite")) or 1.0
     if softcap is not None:  # As in FlashAttention, 0 means no cap.
         softcap = _number("softcap", softcap, 0, math.inf, "positive and finite, or None") or None
-    if not (isinstance(dropout_p, float) and dropout_p == 0):
-        dropout_p = _number("dropout_p", dropout_p, 0, 1, "from 0 to 1")
-    if not isinstance(backend, str):
-        raise TypeError(f"backend is {backend!r}. Pass a name, such as 'auto'.")
-    if backend == "auto":
-        backend = default_backend()
+    if not isinstance(settings.backend, str):
+        raise TypeError(f"backend is {settings.backend!r}. Pass a name, such as 'auto'.")
 
-    recording = torch.is_grad_enabled()
-    mask_requires_grad = recording and mask is not None and mask.requires_grad
-    requires_grad = mask_requires_grad or (
-        recording
-        and (
-            q.requires_grad
-            or k.requires_grad
-            or v.requires_grad
-            or (sinks is not None and sinks.requires_grad)
-            or (q.dtype == FP8 and any(x is not None and x.requires_grad for x in descales))
-        )
-    )
-    seed = seed if dropout_p else None
+    def needs_gradient(*tensors: Tensor | None) -> bool:
+        return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+
+    descales = (given.q_descale, given.k_descale, given.v_descale) if q.dtype == FP8 else ()
+    requires_grad = needs_gradient(q, given.k, given.v, given.mask, given.sinks, *descales)
+    shards = _UNSHARDED if sharding is None else _sharding(sharding)
+    only_output = not (settings.return_lse or shards[0]) and given.sinks is None
     left, right = (None, None) if window is None else _window(window)
-    inputs = Inputs(q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k, *descales, seed)
-    return inputs, Options(
+    return Options(
         scale,
-        bool(causal),
-        top_left,
+        causal,
+        settings.top_left,
         left,
         right,
         softcap,
-        dropout_p,
+        _number("dropout_p", dropout_p, 0, 1, "from 0 to 1"),
         quantize_mode(quantize) if quantize else "",
-        bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
-        cu_seqlens_q is cu_seqlens_k,
-        memory_order,
-        bool(return_lse),
+        settings.deterministic or torch.are_deterministic_algorithms_enabled(),
+        cu_seqlens_k is None or cu_seqlens_q is cu_seqlens_k,
+        "bshd" if layout == "thd" or (layout == "bhsd" and _is_transposed(q)) else layout,
+        settings.return_lse,
         requires_grad,
-        mask_requires_grad,
-        backend,
-        *(_UNSHARDED if sharding is None else _sharding(sharding, q, k)),
+        needs_gradient(given.mask),
+        is_eager and only_output and needs_gradient(*given[:3]) and _is_on_default_stream(q),
+        default_backend() if settings.backend == "auto" else settings.backend,
+        *shards,
     )
+
+
+def as_inputs(given: Inputs, settings: Settings) -> Inputs:
+    """Views in the one layout, and a seed. If there is nothing to do, that is `given` itself."""
+    layout, scale, mask = settings.layout, settings.scale, given.mask
+    is_positive = scale is None or scale > 0
+    if layout == "bshd" and is_positive and mask is given.seed is None and not settings.dropout_p:
+        return given
+    q, k, v, _, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given
+    if layout == "thd":
+        q, k, v, cu_k = q[None], k[None], v[None], cu_q if cu_k is None else cu_k
+        key_mask = key_mask[None] if key_mask is not None and key_mask.dim() == 1 else key_mask
+    else:
+        q, k, v = swap_layout(q, layout), swap_layout(k, layout), swap_layout(v, layout)
+    if mask is not None and mask.dim() < 4:
+        mask = mask[(None,) * (4 - mask.dim())]
+    if not is_positive:  # Kernels scale a row's maximum, which must stay its maximum.
+        sign = -1 if scale else 0
+        if q.dtype == FP8:
+            q_descale = sign * (
+                q.new_ones((), dtype=torch.float32) if q_descale is None else q_descale
+            )
+        else:
+            q = q * sign
+    if not settings.dropout_p:
+        seed = None
+    elif seed is None:
+        # Drawn outside the shells, where graphs, checkpointing and the compiler know it is random.
+        seed = torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
+    return Inputs(q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed)
+
+
+def autocast(given: Inputs) -> Inputs:
+    return Inputs(_autocast(given.q), _autocast(given.k), _autocast(given.v), *given[3:])
 
 
 def _check_qkv(q: Any, k: Any, v: Any, layout: str) -> None:
@@ -161,6 +207,8 @@ def _check_others(others: tuple[Any, ...]) -> None:
 
 
 def _autocast(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):  # It is refused later.
+        return x
     kind = x.device.type
     if torch.is_autocast_enabled(kind) and x.is_floating_point() and x.element_size() in (2, 4):
         return x.to(torch.get_autocast_dtype(kind))
@@ -193,7 +241,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
     return None if left == -1 else left, None if right == -1 else right
 
 
-def _sharding(sharding: Any, q: Tensor, k: Tensor) -> tuple[Any, ...]:
+def _sharding(sharding: Any) -> tuple[Any, ...]:
     pair = sharding if isinstance(sharding, (tuple, list)) else (sharding, sharding)
     if len(pair) != 2 or not all(isinstance(side, Sharding) for side in pair):
         raise TypeError(
@@ -203,12 +251,5 @@ def _sharding(sharding: Any, q: Tensor, k: Tensor) -> tuple[Any, ...]:
     queries, keys = pair
     if queries._mesh.name != keys._mesh.name:
         raise ValueError("sharding has two different configs. Build both sides from one.")
-    if (mesh := queries._mesh).size > 1:
-        sides = queries._lengths, queries.order, keys._lengths, keys.order
-        return mesh.name, mesh.ring.size, mesh.rotate_method, *sides
-    if q.shape[1] != queries.length or k.shape[1] != keys.length:
-        raise ValueError(
-            f"q and k have lengths {q.shape[1]} and {k.shape[1]}, but `sharding` gives its rank "
-            f"{queries.length} and {keys.length}. Make the shards with `sharding.split`."
-        )
-    return _UNSHARDED
+    mesh, sides = queries._mesh, (queries._lengths, queries.order, keys._lengths, keys.order)
+    return mesh.name, mesh.ring.size, mesh.rotate_method if mesh.name else "ring", *sides

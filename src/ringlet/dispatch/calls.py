@@ -10,16 +10,17 @@ from torch import Tensor
 
 from ..backends import registry
 from ..backends.contract import Backend
+from ..backends.problem import Problem
 from ..backends.registry import Explanation
 from ..common.memory import swap_layout
 from ..execution import executor
 from ..execution.inputs import Inputs, Options
 from ..parallel.sharding import Sharding
 from . import custom_ops
-from .arguments import defaults, normalize
+from .arguments import Settings, as_inputs, autocast, defaults, parse_options
 from .autograd import EagerAttention
 from .custom_ops import is_traced
-from .prepared import forget_prepared_calls, prepare, shapes_of
+from .prepared import find_prepared_call, forget_prepared_calls, prepare
 
 
 def attention(
@@ -80,40 +81,67 @@ def attention(
     Returns:
         The output, or (output, LSE). A query that sees no key has output 0 and LSE -inf.
     """
-    # By position: with so many keywords, Python would build a dict on every call.
-    inputs, options = normalize(
-        q, k, v, layout, scale, causal, window, key_mask, mask, cu_seqlens_q, cu_seqlens_k,
-        max_seqlen_q, max_seqlen_k, softcap, sinks, dropout_p, seed, q_descale, k_descale,
-        v_descale, quantize, deterministic, return_lse, backend, sharding,
+    given = Inputs(
+        q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k,
+        q_descale, k_descale, v_descale, seed,
     )  # fmt: skip
-    out, lse = run(inputs, options)
-    out = out.squeeze(0) if layout == "thd" else swap_layout(out, layout)
+    settings = (
+        layout, scale, bool(causal), tuple(window) if type(window) is list else window, softcap,
+        dropout_p, quantize, bool(deterministic), bool(return_lse), backend,
+        not max_seqlen_q is max_seqlen_k is None, False,
+    )  # fmt: skip
+    out, lse = run(given, settings, sharding)
+    if layout != "bshd":
+        out = out.squeeze(0) if layout == "thd" else swap_layout(out, layout)
     if not return_lse:
         return out
     return out, (lse.squeeze(0) if layout == "thd" else lse).float()
 
 
-def run(inputs: Inputs, options: Options) -> tuple[Tensor, Any]:
-    """The way of every call: find its prepared call, and run that in the shell that it needs."""
-    if options.dropout_p and inputs.seed is None:
-        # Drawn outside the shells, where graphs, checkpointing and the compiler know it is random.
-        seed = torch.randint(2**62, (1,), dtype=torch.int64, device=inputs.q.device)
-        inputs = Inputs(*inputs[:-1], seed)
-    if is_traced() or not (prepared := prepare(inputs, options)).has_plain_tensors:
-        return custom_ops.attend(inputs, options)
-    plan = prepared.plan(shapes_of(inputs))
-    if options.requires_grad:
+def run(given: Inputs, settings: tuple[Any, ...], sharding: Any = None) -> tuple[Tensor, Any]:
+    """The way of every call: find its prepared call, and run that in the shell that it needs.
+
+    `settings` has the fields of `Settings`. The output is [batch, tokens, heads, size], whatever
+    the layout of the input.
+    """
+    if torch._C._is_any_autocast_enabled():
+        given = autocast(given)
+    if is_traced():
+        options = parse_options(given, named := Settings(*settings), sharding, is_eager=False)
+        return custom_ops.attend(as_inputs(given, named), options)
+    prepared, inputs = find_prepared_call(given, settings, sharding)
+    if not prepared.has_plain_tensors:
+        return custom_ops.attend(inputs, prepared.options)
+    plan = prepared.plan(inputs)
+    if plan.needs_autograd_function:
         return EagerAttention.apply(plan, *inputs)
     return executor.forward(plan, inputs)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     """The backend that `attention` would choose for these arguments, and why not each other one."""
-    arguments = inspect.signature(attention).bind(q, k, v, **options)
-    arguments.apply_defaults()
-    inputs, normalized = normalize(**arguments.arguments)
-    problem, _ = prepare(inputs, normalized).describe(shapes_of(inputs))
-    return registry.explain_choice(normalized.backend, problem)
+    return registry.explain_choice(*describe(q, k, v, **options))
+
+
+def describe(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[str, Problem]:
+    """The backend that a call names, or "auto", and its `Problem`. It draws no random number."""
+    inputs, parsed = normalize(q, k, v, **options)
+    return parsed.backend, prepare(inputs, parsed).describe(inputs)[0]
+
+
+def normalize(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Inputs, Options]:
+    """The arguments of `attention` as the executor and the custom op take them, but for a seed."""
+    bound = inspect.signature(attention).bind(q, k, v, **options)
+    bound.apply_defaults()
+    named = bound.arguments
+    hinted = not named["max_seqlen_q"] is named["max_seqlen_k"] is None
+    given = autocast(Inputs._make(named[name] for name in Inputs._fields))
+    settings = Settings(
+        **{x: named[x] for x in Settings._fields if x in named}, has_max_seqlen=hinted
+    )
+    parsed = parse_options(given, settings, named["sharding"], is_eager=True)
+    draws = given.seed is None
+    return as_inputs(given, settings._replace(dropout_p=0.0) if draws else settings), parsed
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from ..execution.plan import Plan
 from ..parallel import even_ulysses
 from ..parallel.mesh import MESHES
 from .gradients import input_gradients, save
-from .prepared import prepare, shapes_of
+from .prepared import prepare
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -75,7 +75,7 @@ def _regroup(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
 
 def _planned(arguments: tuple[Any, ...]) -> tuple[Plan, Inputs]:
     inputs, options = _regroup(arguments)
-    return prepare(inputs, options).plan(shapes_of(inputs)), inputs
+    return prepare(inputs, options).plan(inputs), inputs
 
 
 def _no_lse(q: Tensor) -> Tensor:

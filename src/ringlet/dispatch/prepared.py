@@ -1,11 +1,12 @@
 """The prepared call: all that follows from a call's signature, worked out once and cached.
 
-A signature is the options, and each tensor's class, dtype and device. Shapes aren't part of it, so
-a new length, as in each step of decoding, costs only a shape check and the arithmetic of its plan.
+A signature is the options, and each tensor's class, dtype and device. Shapes aren't part of it.
+They select one of its plans, and one plan serves a cache whose keys grow from call to call.
 """
 
 import functools
 import logging
+import math
 from typing import Any
 
 import torch
@@ -17,22 +18,46 @@ from ..backends.problem import Problem
 from ..common.host_time import Memo, replaced
 from ..common.memory import is_capturing
 from ..execution.inputs import Inputs, Options
-from ..execution.plan import Plan, make_plan, resized, shards_of
+from ..execution.plan import Plan, make_plan, shards_of
 from ..execution.precision import quantized_dtype
 from ..masks.band import Block, band
 from ..parallel.mesh import MESHES
 from ..parallel.placement import count
 from ..parallel.sharding import shard_fault
 from ..quantization import FP8
-from .checks import Kind, Shapes, check_kinds, check_other_shapes, check_qkv_shapes
+from .arguments import Settings, as_inputs, parse_options, signature_of
+from .checks import Kind, check_kinds, check_other_shapes, check_qkv_shapes
+
+# With each goes its settings, or None if its tensors are `Inputs` as they are given.
+_by_signature: Memo[Any, tuple["PreparedCall", Settings | None]] = Memo()
+
+
+def find_prepared_call(
+    given: Inputs, settings: tuple[Any, ...], sharding: Any
+) -> tuple["PreparedCall", Inputs]:
+    """For an eager call, from its arguments as they were given."""
+    signature: Any
+    try:
+        found = _by_signature.get(signature := signature_of(given, settings, sharding))
+    except (AttributeError, TypeError, IndexError):  # Most likely, `parse_options` will say why.
+        signature = found = None
+    if found:
+        return found[0], as_inputs(given, found[1]) if found[1] else given
+    options = parse_options(given, named := Settings(*settings), sharding, is_eager=True)
+    prepared = prepare(inputs := as_inputs(given, named), options)
+    if signature:
+        _by_signature.keep(signature, (prepared, None if inputs is given else named))
+    return prepared, inputs
 
 
 def prepare(inputs: Inputs, options: Options) -> "PreparedCall":
+    """The same from arguments that have been parsed, as the custom op gets them."""
     return _prepared(options, *[x if x is None else (type(x), x.dtype, x.device) for x in inputs])
 
 
-def shapes_of(inputs: Inputs) -> Shapes:
-    return tuple([x if x is None else x.shape for x in inputs])
+def forget_prepared_calls() -> None:
+    _by_signature.clear()
+    _prepared.cache_clear()
 
 
 class PreparedCall:
@@ -40,28 +65,53 @@ class PreparedCall:
         named = zip(Inputs._fields, kinds, strict=True)
         self._given = given = {name: Kind._make(kind) for name, kind in named if kind}
         check_kinds(given, options)
-        self._options, self._mesh = options, MESHES[options.mesh]
+        self.options, self._mesh = options, MESHES[options.mesh]
         # A tensor subclass, or a meta tensor, may have no memory for a kernel to read.
         self.has_plain_tensors = given["q"].device.type != "meta" and all(
             kind.cls in (Tensor, torch.nn.Parameter) for kind in given.values()
         )
         self._backend_name = registry.canonical(options.backend)
         self._problems = _problems_by_band(given, options, self._backend_name)
-        self._by_size_class: Memo[Any, Plan] = Memo()  # All in a class have the same backend.
-        self._plans: Memo[Shapes, Plan] = Memo()
+        self._backends: Memo[Any, Backend] = Memo()
+        self._plans: Memo[Any, Plan] = Memo()
+        self._has_others = len(given) > 3
+        self._most_open_keys = _most_open_keys(given, options, self._backend_name)
 
-    def plan(self, shapes: Shapes) -> Plan:
-        return self._plans.get(shapes) or self._make_plan(shapes)
+    def plan(self, inputs: Inputs) -> Plan:
+        """The plan for these shapes.
 
-    def describe(self, shapes: Shapes) -> tuple[Problem, Block | None]:
+        Note [Open key length]
+        If every query sees every key, the plan is one kernel call whose options hold no length. It
+        then serves all keys up to the next power of two, and the kernel reads their number from k.
+        """
+        q_shape, others = inputs[0].shape, None
+        k_batch, keys, k_heads, head_size = inputs[1].shape
+        v_batch, values, v_heads, value_size = inputs[2].shape
+        is_open = 0 < keys == values <= self._most_open_keys[q_shape[1] == 1]
+        if self._has_others and not (is_open and inputs[5].shape == (k_batch, keys)):  # type: ignore[union-attr]
+            is_open, others = False, tuple([x if x is None else x.shape for x in inputs[3:]])
+        lengths = (keys - 1).bit_length() if is_open else (keys, values)
+        shapes = q_shape, lengths, k_batch, k_heads, head_size, v_batch, v_heads, value_size, others
+        return self._plans.get(shapes) or self._make_plan(inputs, shapes)
+
+    def describe(self, inputs: Inputs) -> tuple[Problem, Block | None]:
         """Check the shapes. Return the call's description, and a block with all that it sees."""
-        options, is_packed = self._options, "cu_seqlens_q" in self._given
-        check_qkv_shapes(*shapes[:3])
-        (batch, queries, heads, head_size), (_, keys, kv_heads, value_size) = shapes[0], shapes[2]
+        options, is_packed = self.options, "cu_seqlens_q" in self._given
+        shapes = tuple([x if x is None else x.shape for x in inputs])
+        check_qkv_shapes(inputs.q.shape, inputs.k.shape, inputs.v.shape)
+        (batch, queries, heads, head_size), (_, keys, kv_heads, value_size) = (
+            inputs.q.shape,
+            inputs.v.shape,
+        )
+        whole = sum(options.query_lengths), sum(options.key_lengths)
         if options.mesh:
-            queries, keys = sum(options.query_lengths), sum(options.key_lengths)
-        if len(self._given) > 3:
-            check_other_shapes(shapes, (batch, heads, queries, keys))
+            queries, keys = whole
+        elif options.query_lengths and (queries, keys) != whole:
+            raise ValueError(
+                f"q and k have lengths {queries} and {keys}, but `sharding` gives its rank "
+                f"{whole[0]} and {whole[1]}. Make the shards with `sharding.split`."
+            )
+        check_other_shapes(shapes, (batch, heads, queries, keys))
 
         if not (batch and heads):
             visible = None
@@ -86,68 +136,74 @@ class PreparedCall:
         )
         return problem, visible
 
-    def _make_plan(self, shapes: Shapes) -> Plan:
-        problem, visible = self.describe(shapes)
-        size_class = registry.size_class(self._backend_name, problem)
-        similar = self._by_size_class.get(size_class)
-        plan = similar and resized(similar, problem, visible)
-        if plan is None:
-            plan = self._plan_anew(shapes, problem, visible, similar.backend if similar else None)
-            # No kernel can be probed during a capture, so a choice made there may not be the best.
-            if similar is None and is_capturing(problem.device):
-                return plan
-            self._by_size_class.keep(size_class, plan)
-        return self._plans.keep(shapes, plan)
-
-    def _plan_anew(
-        self, shapes: Shapes, problem: Problem, visible: Block | None, backend: Backend | None
-    ) -> Plan:
+    def _make_plan(self, inputs: Inputs, shapes: Any) -> Plan:
         """Ranks agree after they have chosen, so that a refusal on one is raised on all."""
-        options, mesh = self._options, self._mesh
-        sequences = shapes[_OFFSETS] and shapes[_OFFSETS][0] - 1
+        options, mesh, (problem, visible) = self.options, self._mesh, self.describe(inputs)
+        size_class = registry.size_class(self._backend_name, problem)
+        known = self._backends.get(size_class)
+        sequences = None if inputs.cu_seqlens_q is None else len(inputs.cu_seqlens_q) - 1
         try:
-            backend = backend or self._choose(problem)
+            backend = known or self._choose(problem)
             dtype = quantized_dtype(options, problem, visible, sequences, backend)
             reads_8_bits = dtype is not None and backend.reads(dtype, problem)
         except Exception as error:
             mesh.agree({}, error)
             raise
         if mesh.size > 1:
-            fault = self._shard_fault(problem, shapes)
-            mesh.agree(self._common_fields(problem, shapes, dtype), fault)
+            fault = self._shard_fault(problem, inputs)
+            mesh.agree(self._common_fields(problem, inputs, dtype), fault)
             mesh.connect_ring(problem.device)
         given = self._given.keys()
-        return make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
+        plan = make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
+        # No kernel can be probed during a capture, so a choice made there may not be the best.
+        if known or not is_capturing(problem.device):
+            self._backends.keep(size_class, backend)
+            self._plans.keep(shapes, plan)
+        return plan
 
     def _choose(self, problem: Problem) -> Backend:
-        backend = registry.choose(self._options.backend, problem)
+        backend = registry.choose(self.options.backend, problem)
         if self._backend_name == "auto":
             needs = "".join(f", {feature}" for feature in sorted(problem.features))
             kind = f"{problem.dtype} on {problem.device}, head size {problem.head_size}{needs}"
             _log_once(f"auto chose {backend.name} for {kind}")
         return backend
 
-    def _shard_fault(self, problem: Problem, shapes: Shapes) -> ValueError | None:
-        mesh = self._mesh
-        of_q, of_k = (count(side[mesh.rank]) for side in shards_of(self._options, problem, mesh))
-        return shard_fault("q", shapes[0][1], of_q, mesh) or shard_fault(
-            "k", shapes[1][1], of_k, mesh
-        )
+    def _shard_fault(self, problem: Problem, inputs: Inputs) -> ValueError | None:
+        mesh, q, k = self._mesh, inputs.q.shape[1], inputs.k.shape[1]
+        of_q, of_k = (count(side[mesh.rank]) for side in shards_of(self.options, problem, mesh))
+        return shard_fault("q", q, of_q, mesh) or shard_fault("k", k, of_k, mesh)
 
-    def _common_fields(self, problem: Problem, shapes: Shapes, sent: Any) -> dict[str, Any]:
+    def _common_fields(self, problem: Problem, inputs: Inputs, sent: Any) -> dict[str, Any]:
         """What the ranks must agree on. With unlike GPUs, `auto` may give them unlike backends."""
-        fields = {"operation": "attention", **self._options._asdict(), **vars(problem)}
+        fields = {"operation": "attention", **self.options._asdict(), **vars(problem)}
         fields |= {"device": problem.device.type, "the 8-bit dtype": sent}
-        for name, shape in list(zip(Inputs._fields, shapes, strict=True))[3:]:
-            fields[name] = None if shape is None else (list(shape), self._given[name].dtype)
+        for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
+            fields[name] = None if x is None else (list(x.shape), x.dtype)
         for local in ("mesh", "memory_order", "features"):
             del fields[local]
         return fields
 
 
-_OFFSETS = Inputs._fields.index("cu_seqlens_q")
 _prepared = functools.lru_cache(maxsize=1024)(PreparedCall)
-forget_prepared_calls = _prepared.cache_clear
+
+
+def _most_open_keys(given: dict[str, Kind], options: Options, backend: str) -> tuple[float, float]:
+    """Up to how many keys Note [Open key length] holds: with any queries, and with one."""
+    if (
+        not given.keys() <= {"q", "k", "v", "key_mask"}
+        or options.dropout_p
+        or options.query_lengths
+        or options.requires_grad
+        or options.quantize
+        or given["q"].dtype == FP8
+        or not registry.is_built_in(backend)  # Another may want to judge each length.
+    ):
+        return 0, 0
+    left, right = options.reach
+    if left is right is None:
+        return math.inf, math.inf
+    return 0, 0 if options.top_left else math.inf if left is None else left + 1
 
 
 def _problems_by_band(
@@ -186,6 +242,7 @@ def _problems_by_band(
             needs_lse=options.keeps_lse or merges,
             ring_degree=options.ring_degree,
             rotate_method=options.rotate_method,
+            eager_training=options.eager_training,
             **dict.fromkeys(sizes, 0),
         )
         for hidden in (None, "causal", "window")

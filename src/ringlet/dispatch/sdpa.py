@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .arguments import normalize
+from ..execution.inputs import Inputs
+from .arguments import Settings
 from .calls import run
 
 
@@ -40,19 +41,9 @@ def scaled_dot_product_attention(
         if attn_mask is not None and attn_mask.dim() > 3:
             attn_mask = _one_batch(attn_mask, leading[:-1], attn_mask.shape[-3])
     mask, key_mask = as_key_mask(attn_mask, key.shape[2])
-    inputs, options = normalize(
-        query,
-        key,
-        value,
-        layout="bhsd",
-        scale=scale,
-        causal=is_causal,
-        top_left=True,
-        dropout_p=dropout_p,
-        mask=mask,
-        key_mask=key_mask,
-    )
-    out = run(inputs, options)[0].transpose(1, 2)
+    given = Inputs(query, key, value, mask, key_mask=key_mask)
+    settings = Settings("bhsd", scale, bool(is_causal), dropout_p=dropout_p, top_left=True)
+    out = run(given, settings)[0].transpose(1, 2)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
 

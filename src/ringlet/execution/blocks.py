@@ -24,14 +24,15 @@ def calls_of(
         return plan.calls[step]
     key_runs, heads = plan.schedule.steps[step].keys, plan.heads[plan.mesh.ulysses.rank]
     key_mask, calls = inputs.key_mask, []
+    cuts_keys = plan.mesh.size > 1 or not plan.is_one_block  # See Note [Open key length].
     if key_mask is not None:
-        key_mask = take(key_mask, 1, key_runs)
+        key_mask = take(key_mask, 1, key_runs) if cuts_keys else key_mask
         key_mask = key_mask.expand(plan.problem.batch, -1) if len(key_mask) == 1 else key_mask
     for each in plan.calls[step]:
         call = each.call
         fields: dict[str, Any] = {"packing": _packing_of(plan, step, each, inputs)}
         if key_mask is not None:
-            fields["key_mask"] = part(key_mask, 1, each.keys)
+            fields["key_mask"] = part(key_mask, 1, each.keys) if cuts_keys else key_mask
         if inputs.seed is not None:
             fields["dropout"] = Dropout(inputs.seed, threshold_for(plan.options.dropout_p))
         for name, mask in (("mask", inputs.mask), ("mask_grad", mask_grad)):

@@ -29,11 +29,13 @@ def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     if plan.has_tensor_options:
         _check_offsets(plan, inputs)
         inputs = _with_common_seed(plan, inputs)
-    qkv = inputs[:3] if plan.quantized_dtype is None else quantize_qkv(plan, inputs)
+    q, k, v = inputs[:3] if plan.quantized_dtype is None else quantize_qkv(plan, inputs)
     attend = _attend if plan.mesh.ulysses.size == 1 else _attend_under_ulysses
-    out, lse = attend(plan, inputs, *qkv)
-    out = conform(out, plan.options.memory_order, plan.out_dtype)
-    return out, lse.to(wide(out.dtype)).contiguous() if plan.options.keeps_lse else None
+    out, lse = attend(plan, inputs, q, k, v)
+    if not plan.results_conform:
+        out = conform(out, plan.options.memory_order, plan.out_dtype)
+        lse = lse.to(wide(out.dtype)).contiguous() if plan.keeps_lse else lse
+    return out, lse if plan.keeps_lse else None
 
 
 def forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Tensor]:
@@ -44,8 +46,9 @@ def forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Ten
 
 def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Attention on this rank's heads, over the keys of its whole ring."""
-    if plan.is_one_block and inputs.sinks is None and plan.quantized_dtype is None:
-        return plan.backend.forward(q, k, v, blocks.calls_of(plan, 0, inputs)[0].call)  # no merge
+    if plan.launcher:
+        [only] = blocks.calls_of(plan, 0, inputs) if plan.has_tensor_options else plan.calls[0]
+        return plan.launcher(q, k, v, only.call)
     heads, dequantizer = plan.heads[plan.mesh.ulysses.rank], Dequantizer(plan, inputs, q)
     offsets, sinks = dequantizer.offsets, None
     if inputs.sinks is not None:
@@ -63,7 +66,7 @@ def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tupl
 def _attend_under_ulysses(
     plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Any]:
-    keeps_lse = plan.options.keeps_lse
+    keeps_lse = plan.keeps_lse
     if plan.head_groups:
         packed = even_ulysses.pack([q, k, v], plan.mesh.ulysses.size, len(plan.head_groups))
         received, lse_by_group = _attend_by_groups(plan, inputs, packed)

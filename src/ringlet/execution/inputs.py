@@ -14,15 +14,15 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    mask: Tensor | None
-    sinks: Tensor | None
-    key_mask: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    q_descale: Tensor | None
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-    seed: Tensor | None
+    mask: Tensor | None = None
+    sinks: Tensor | None = None
+    key_mask: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    seed: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -42,6 +42,7 @@ class Options(NamedTuple):
     return_lse: bool
     requires_grad: bool
     mask_requires_grad: bool
+    eager_training: bool  # see `Problem`
     backend: str
     mesh: str  # empty on one device
     ring_degree: int

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.contract import Backend, MergingBackend, accepted_by
+from ..backends.contract import Backend, Launcher, MergingBackend, accepted_by
 from ..backends.problem import Problem
 from ..common.host_time import replaced
 from ..kernels.common.call import Call
 from ..masks.band import Block
 from ..parallel.mesh import Mesh
 from ..parallel.placement import Runs, runs_by_rank, split_heads
-from ..parallel.schedule import LocalBlock, Schedule, make_schedule, single_step
+from ..parallel.schedule import LocalBlock, Schedule, make_schedule
 from ..parallel.ulysses import is_copied
 from ..quantization import FP8, KEY_RUN
 from . import overlap
@@ -38,7 +38,7 @@ class BlockCall(NamedTuple):
 @dataclasses.dataclass
 class Plan:
     options: Options
-    problem: Problem
+    problem: Problem  # Under Note [Open key length], its keys and the schedule's are an example.
     mesh: Mesh
     backend: Backend
     schedule: Schedule
@@ -52,6 +52,10 @@ class Plan:
     backend_reads_8_bits: bool
     has_tensor_options: bool  # a mask, packing or dropout, to be cut to each block
     is_one_block: bool  # one kernel call has all of this rank's queries and keys
+    launcher: Launcher | None  # of that call, if nothing is merged with it or dequantized
+    results_conform: bool  # the launcher's have the dtype and the memory order that are wanted
+    keeps_lse: bool
+    needs_autograd_function: bool
     may_have_empty_rows: bool
     sums_gradients: bool  # of several ranks, so they should leave the kernel in fp32
     spare_sms_in_ring: int
@@ -130,6 +134,11 @@ def make_plan(
         calls.append([_block_call(each, call) for each in step.blocks])
 
     dtype = FP8 if problem.fp8 else problem.dtype
+    is_direct = is_one_block and not has_sinks and quantized_dtype is None
+    may_have_empty_rows = has_masks or "packed" in features or not is_one_block
+    # Gradients can be left to torch's own formula for the kernel, which takes no Python.
+    is_left_to_torch = backend.has_autograd and is_direct and mesh.size == 1
+    is_left_to_torch &= not (options.return_lse or may_have_empty_rows)
     plan = Plan(
         *(options, problem, mesh, backend, schedule, calls, heads, kv_heads, keys[mesh.rank]),
         scale=common.scale,
@@ -140,38 +149,17 @@ def make_plan(
         or not features.isdisjoint(_PER_TOKEN)
         or (mesh.size > 1 and any(each.is_table for step in calls for each in step)),
         is_one_block=is_one_block,
-        may_have_empty_rows=has_masks or "packed" in features or not is_one_block,
+        launcher=backend.launcher_of_plan() if is_direct else None,
+        results_conform=is_direct and mesh.size == 1 and isinstance(backend, MergingBackend),
+        keeps_lse=options.keeps_lse,
+        needs_autograd_function=options.requires_grad and not is_left_to_torch,
+        may_have_empty_rows=may_have_empty_rows,
         sums_gradients=sums_gradients,
         spare_sms_in_ring=spare,
     )
     if mesh.ulysses.size > 1:
         plan.head_groups = _head_groups(plan, dtype)
     return plan
-
-
-def resized(plan: Plan, problem: Problem, visible: Block | None) -> Plan | None:
-    """A plan of one kernel call on one device, at other lengths; or None if it has to be made anew.
-
-    That is a few microseconds, which each step of decoding can afford.
-    """
-    if not (plan.is_one_block and visible) or plan.mesh.size > 1 or plan.options.quantize:
-        return None
-    queries, keys = range(problem.queries), range(problem.keys)
-    if (visible.queries, visible.keys) != (queries, keys):
-        return None
-    if not (visible.is_full or accepted_by(plan.backend, problem)(visible)):
-        return None
-    local = LocalBlock(visible, 0, 0)
-    schedule = single_step([local], (queries,), (keys,))
-    calls = [[_block_call(local, plan.calls[0][0].call)]]
-    return replaced(
-        plan,
-        problem=problem,
-        schedule=schedule,
-        calls=calls,
-        own_keys=(keys,),
-        has_read_offsets=False,
-    )
 
 
 def _block_call(local: LocalBlock, common: Call) -> BlockCall:
@@ -204,5 +192,6 @@ def _head_groups(plan: Plan, dtype: torch.dtype) -> list[Plan]:
         )
         fields["first_head"] = heads[ulysses.rank].start
         calls = [[x._replace(call=replaced(x.call, **fields)) for x in step] for step in plan.calls]
-        plans.append(replaced(plan, heads=heads, kv_heads=kv_heads, calls=calls))
+        launcher = plan.launcher and plan.backend.launcher_of_plan()
+        plans.append(replaced(plan, heads=heads, kv_heads=kv_heads, calls=calls, launcher=launcher))
     return plans

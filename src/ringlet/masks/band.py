@@ -75,8 +75,6 @@ def band(
     hi = keys if right is None else diagonal + right
     if lo > hi:
         return None
-    if lo <= 1 - queries <= 0 <= keys - 1 <= hi:  # Nothing is hidden, as in each step of decoding.
-        return Block(range(queries), range(keys), 1 - queries, keys - 1)
     return Block(range(queries), range(keys), lo, hi).clip(range(queries), range(keys))
 
 

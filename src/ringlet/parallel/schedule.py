@@ -83,12 +83,6 @@ def make_schedule(
     return Schedule(own, key_pools[ring_rank], all_keys, steps, hops)
 
 
-def single_step(blocks: list[LocalBlock], queries: Runs, keys: Runs) -> Schedule:
-    """What `make_schedule` gives for one device, which has all tokens as one run."""
-    rows, columns = (Pool([len(runs[0])], runs, runs, runs) for runs in (queries, keys))
-    return Schedule(rows, columns, columns, [Step(keys, blocks)], [0])
-
-
 def _local_blocks(
     visible: Block | None,
     queries: Runs,

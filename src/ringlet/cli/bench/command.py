@@ -182,7 +182,7 @@ def _measure_kernels(
     # A backward runs on the stream of its forward, and the default stream can't be captured.
     stream = torch.cuda.Stream() if device.type == "cuda" else None
     for name, workload in workloads.items():
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(None if workload.eager else stream):
             tensors = workload.tensors(device, dtype)
             entered = [each for backend in backends for each in _ours(backend, workload, tensors)]
             entered += peers

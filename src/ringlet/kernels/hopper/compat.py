@@ -1,10 +1,9 @@
 """Everything that differs between the Triton versions we support."""
 
-import copy
 import inspect
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import torch
 import triton
 from triton.backends.nvidia import driver
 from triton.experimental import gluon
@@ -28,26 +27,34 @@ copy_async = async_copy.async_load if _VERSION >= (3, 9) else async_copy.async_c
 sync_partition = gl.barrier if _VERSION >= (3, 7) else gl.thread_barrier
 
 
-class _BareDescriptor(NamedTuple):
-    """What Triton's launcher reads from a `TensorDescriptor`, without its slow constructor."""
-
-    base: torch.Tensor
-    shape: Any
-    strides: Any
-    padding: str = "zero"
-    round_f32_to_tf32: bool = False
-
-
-def encode_tensor_map(x: torch.Tensor, shape: Any, strides: Any, metadata: Any) -> list[Any]:
-    """The kernel arguments that one descriptor expands to: a CUtensorMap, sizes and strides."""
-    descriptor = _BareDescriptor(x, shape, strides)
-    if _VERSION >= (3, 8):
-        return driver.make_tensordesc_arg(descriptor, metadata, None)
-    return driver.make_tensordesc_arg(descriptor, metadata)
+def tensor_map_encoder(metadata: Any) -> Callable[[int, Any, Any], Any]:
+    """From an address, sizes and strides to the CUtensorMap of one of a kernel's descriptors."""
+    utils = triton.runtime.driver.active.utils
+    encode = utils.fill_tma_descriptor_tiled if _VERSION >= (3, 7) else utils.fill_tma_descriptor
+    swizzle, itemsize, block = metadata["swizzle"], metadata["elem_size"], metadata["block_size"]
+    dtype = driver.TMA_DTYPE_DEVICE_TO_HOST[metadata["elem_type"]]
+    return lambda address, sizes, strides: encode(
+        address, swizzle, itemsize, dtype, block, sizes, strides, 0
+    )
 
 
-def taking_tensor_maps(launcher: Any) -> Any:
-    """A kernel's launcher, without the wrapper that encodes its descriptors on every launch."""
-    launcher = copy.copy(launcher)
-    launcher.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"]
-    return launcher
+def direct_launch(kernel: Any, device: int) -> Callable[..., None]:
+    """Triton's C launcher for a kernel, without the Python round it, which takes longer than it.
+
+    It takes the grid's size and the arguments. A descriptor is a CUtensorMap, sizes and strides.
+    """
+    run, stream_of = kernel.run, triton.runtime.driver.active.get_current_stream
+    if run.global_scratch_size or run.profile_scratch_size:
+        raise RuntimeError(
+            "Triton's instrumentation is on, which backend='hopper' can't run under. Switch it "
+            "off, or use backend='triton'."
+        )
+    launch = run.launch
+    if inspect.isfunction(launch):  # the wrapper that encodes descriptors
+        launch = inspect.getclosurevars(launch).nonlocals["launcher"]
+    function, pdl, metadata = kernel.function, run.launch_pdl, kernel.packed_metadata
+    if _VERSION < (3, 7):
+        fixed: tuple[Any, ...] = function, False, pdl, None, None, metadata, None, None, None
+        return lambda programs, *values: launch(programs, 1, 1, stream_of(device), *fixed, *values)
+    fixed = function, False, pdl, metadata, *[None] * 5, run.arg_annotations, run.kernel_signature
+    return lambda programs, *values: launch(programs, 1, 1, stream_of(device), *fixed, values)

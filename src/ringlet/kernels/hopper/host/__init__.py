@@ -2,6 +2,6 @@
 
 from ..compat import TESTED_ON_GPU
 from .backward import backward
-from .forward import Earlier, forward
+from .forward import Earlier, forward, launcher_of_plan
 
-__all__ = ["TESTED_ON_GPU", "Earlier", "backward", "forward"]
+__all__ = ["TESTED_ON_GPU", "Earlier", "backward", "forward", "launcher_of_plan"]

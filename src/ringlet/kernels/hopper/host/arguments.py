@@ -20,6 +20,10 @@ from .tables import list_key_runs, packed_bounds
 _CACHED_BYTES = 16 * 2**20
 _UNIT, _LOG2_E = UNIT.value, LOG2_E.value
 
+# `torch.empty_strided(sizes, strides, dtype)` on the current GPU, in under half its time.
+# Inductor's own code allocates with it.
+allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 @functools.cache
 def sm_count(device: int) -> int:

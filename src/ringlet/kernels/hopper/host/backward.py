@@ -46,9 +46,7 @@ def backward(
 class _Gradient(NamedTuple):
     """How one of dq, dk and dv is stored."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
+    layout: tuple[Any, Any, torch.dtype]  # its shape, strides and dtype
     fields: tuple[Any, ...]  # those of its `GlobalTensor`, after the address
 
 
@@ -103,6 +101,7 @@ class BackwardLaunch:
         padded = -(-(queries + skew) // variant.columns) * variant.columns
         self.padded_rows = batch * heads * padded
         self.preprocess = binaries.backward_preprocess(device, q.dtype, width, variant.adds_dq)
+        self.preprocess_programs = self.padded_rows // ROWS_AT_ONCE.value
         self.preprocess_sizes = heads, queries, padded, width, variant.adds_dq
         self.launchers = [self.preprocess, *(each.kernel for each in self.passes)]
         for each in self.passes:
@@ -128,52 +127,50 @@ class BackwardLaunch:
         tiles = len(q) * heads * arguments.tiles_in_head(sizes, variant)
         streamed = span * (4 + 4 * variant.adds_dq) if by_keys else 4 / sizes.group  # bytes
         section = arguments.section_for(call, streamed * self.width * sizes.columns)
-        kernel = binaries.backward(device, q.dtype, self.gradients[gradients.start].dtype, variant)
+        kernel = binaries.backward(
+            device, q.dtype, self.gradients[gradients.start].layout[2], variant
+        )
         programs = min(tiles, arguments.usable_sms(device, call))
         return _Pass(kernel, programs, gradients, span, (tiles, heads, section, 1), sizes, variant)
 
     def run(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> tuple[Tensor, Tensor, Tensor]:
-        workspace = lse.new_empty(self.workspace_size)
+        workspace = arguments.allocate((self.workspace_size,), (1,), torch.float32)
         counts_at, value_size = workspace.data_ptr(), v.shape[3]
-        statistics, dq_accum_at = (
-            (lse.data_ptr(), counts_at + 4 * _COUNTS),
-            counts_at + self.dq_accum_at,
-        )
-        self.preprocess(
-            self.padded_rows // ROWS_AT_ONCE.value,
+        statistics = lse.data_ptr(), counts_at + 4 * _COUNTS
+        dq_accum_at = counts_at + self.dq_accum_at
+        self.preprocess.launch(
+            self.preprocess_programs,
             (out.data_ptr(), *geometry(out.stride(), value_size), 1.0),
             (dout.data_ptr(), *geometry(dout.stride(), value_size), 1.0),
             *(statistics, dq_accum_at, counts_at, *self.preprocess_sizes),
         )
-        dq, dk, dv = gradients = [
-            q.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in self.gradients
-        ]
-        stored = tuple(
-            [(x.data_ptr(), *own.fields) for x, own in zip(gradients, self.gradients, strict=True)]
+        of_q, of_k, of_v = self.gradients
+        dq, dk, dv = [arguments.allocate(*each.layout) for each in self.gradients]
+        stored = (
+            (dq.data_ptr(), *of_q.fields),
+            (dk.data_ptr(), *of_k.fields),
+            (dv.data_ptr(), *of_v.fields),
         )
-        for number, each in enumerate(self.passes):
-            tensors = (k, v, q, dout) if each.variant.rows_are_keys else (q, dout, k, v)
+        for number, (kernel, programs, gradients, span, queue, sizes, variant) in enumerate(
+            self.passes
+        ):
+            tensor_maps: list[Any] = []
+            for index, x in enumerate(
+                (k, v, q, dout) if variant.rows_are_keys else (q, dout, k, v)
+            ):
+                tensor_maps += kernel.tensor_map(index, x.data_ptr(), x.shape, x.stride())
             extras = self.extras
             if self.has_tensors:
-                extras = arguments.with_tensors(extras, call, each.sizes, each.variant)
-            each.kernel(
-                each.programs,
-                *each.kernel.tensor_maps(*tensors),
-                statistics,
-                stored[each.gradients],
-                dq_accum_at,
-                each.span,
-                (counts_at + 4 * number, *each.queue),
-                each.sizes,
-                extras,
-                each.variant,
+                extras = arguments.with_tensors(extras, call, sizes, variant)
+            kernel.launch(
+                *(programs, *tensor_maps, statistics, stored[gradients], dq_accum_at, span),
+                *((counts_at + 4 * number, *queue), sizes, extras, variant),
             )
         if self.postprocess:
-            self.postprocess(
-                self.padded_rows // 64, dq_accum_at, stored[0], *self.postprocess_sizes
-            )
+            programs = self.padded_rows // 64
+            self.postprocess.launch(programs, dq_accum_at, stored[0], *self.postprocess_sizes)
         if self.parts > 1:
             dk, dv = (x.unflatten(2, (-1, self.parts)).sum(3) for x in (dk, dv))
         return dq, dk, dv
@@ -181,4 +178,4 @@ class BackwardLaunch:
 
 def _gradient(call: Call, shape: Any, dtype: torch.dtype, factor: float) -> _Gradient:
     strides = strides_in(call.memory_order, shape)
-    return _Gradient(tuple(shape), strides, dtype, (*geometry(strides, shape[3]), factor))
+    return _Gradient((tuple(shape), strides, dtype), (*geometry(strides, shape[3]), factor))

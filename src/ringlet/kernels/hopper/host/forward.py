@@ -1,6 +1,7 @@
 """Launching the forward. All that doesn't depend on addresses is worked out once, and cached."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,14 @@ from ....common.host_time import Memo
 from ....common.memory import strides_in
 from ....quantization import FP8, TAIL
 from ...common.call import Call
-from ...common.sizes import sizes_of
+from ...common.sizes import Sizes, sizes_of
 from ..registers import ROWS
 from ..stream_k_fixup import record_floats
 from ..variant import Variant
 from . import arguments, binaries, tables, tiling
 from .arguments import geometry, kind_of
 from .backward import BackwardLaunch
-from .launcher import load_all
+from .launcher import UnalignedError, load_all
 
 # A launch depends on the keys only through the number of steps, and a step has a multiple of this
 # many. So a cache that grows by one key with each call finds the same launch.
@@ -37,19 +38,30 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. Beside a bf16 v, q and k may be FP8 or int8."""
-    device = q.get_device()
-    if device != torch._C._cuda_getDevice():
-        with torch.cuda.device(device):
-            return forward(q, k, v, call, earlier)
-    _, keys, kv_heads, value_size = v.shape
-    band = None
-    if call.lo is not None or call.hi is not None:
+    return _launch_for(q, v, call, earlier).run(q, k, v, call, earlier)
+
+
+def launcher_of_plan() -> Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor, Tensor]]:
+    """See `Backend.launcher_of_plan`. It finds its launch by the number of keys alone."""
+    launches: dict[int, _Launch] = {}
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        blocks = -(-k.shape[1] // _KEYS_IN_BLOCK)
+        if blocks not in launches:
+            launches[blocks] = _launch_for(q, v, call, None)
+        return launches[blocks].run(q, k, v, call, None)
+
+    return launch
+
+
+def _launch_for(q: Tensor, v: Tensor, call: Call, earlier: Earlier | None) -> "_Launch":
+    (_, keys, kv_heads, value_size), band = v.shape, None
+    if arguments.is_banded(call):
         sizes = sizes_of(q.shape, v.shape, call, by_keys=False)
         band = -(-(sizes.hi - sizes.lo) // _KEYS_IN_BLOCK)
     blocks, merges = -(-keys // _KEYS_IN_BLOCK), earlier and earlier.out is not None
-    key = device, q.dtype, q.shape, kv_heads, value_size, blocks, band, merges, kind_of(call)
-    launch = _launches.get(key) or _launches.keep(key, _Launch(q, v, call, earlier, blocks, band))
-    return launch.run(q, k, v, call, earlier)
+    key = q.device, q.dtype, q.shape, kv_heads, value_size, blocks, band, merges, kind_of(call)
+    return _launches.get(key) or _launches.keep(key, _Launch(q, v, call, earlier, blocks, band))
 
 
 class _Launch:
@@ -64,30 +76,31 @@ class _Launch:
         key_blocks: int,
         band_blocks: int | None,
     ) -> None:
-        device, (batch, queries, heads, head_size) = q.get_device(), q.shape
-        kv_heads, value_size = v.shape[2:]
-        self.out_shape = batch, queries, heads, value_size
-        self.out_strides = strides_in(call.memory_order, self.out_shape)
-        self.lse_shape = batch, heads, queries
+        self.device, (batch, queries, heads, head_size) = q.get_device(), q.shape
+        (kv_heads, value_size), self.is_8_bit = v.shape[2:], q.itemsize == 1
+        head_size -= TAIL * (q.dtype == torch.int8)  # TMA sees the values alone.
+        self.kv_heads, self.value_size = kv_heads, value_size
+        self.tensor_maps: Memo[Any, tuple[Any, ...]] = Memo(most=256)
+        self.sizes: dict[int, Sizes] = {}  # by the number of keys
         merges_out = earlier is not None and earlier.out is not None
-        self.out_dtype = torch.float32 if call.partial or merges_out else v.dtype
+        out_dtype = torch.float32 if call.partial or merges_out else v.dtype
+        shape = batch, queries, heads, value_size
+        self.out_layout = shape, strides_in(call.memory_order, shape), out_dtype
+        self.lse_layout = (batch, heads, queries), (heads * queries, queries, 1), torch.float32
 
         # With one query, the heads of a GQA group become the rows of one tile.
         reads_rows = arguments.is_banded(call) or call.packing or call.dropout or earlier
         self.packs_gqa = queries == 1 and heads > kv_heads and not reads_rows
         rows, heads = (heads // kv_heads, kv_heads) if self.packs_gqa else (queries, heads)
         self.q_shape, shape = (batch, rows, heads, head_size), (batch, rows, heads, value_size)
-        order = "bhsd" if self.packs_gqa else call.memory_order
-        self.out_geometry = geometry(strides_in(order, shape), value_size)
 
         keys = key_blocks * _KEYS_IN_BLOCK
         band = None if band_blocks is None else band_blocks * _KEYS_IN_BLOCK
-        width = arguments.width_for(head_size - TAIL * (q.dtype == torch.int8), value_size)
-        flags = arguments.option_flags(call)
-        variant = Variant(
+        width, flags = arguments.width_for(head_size, value_size), arguments.option_flags(call)
+        self.variant = Variant(
             width,
             *tiling.forward_tiling(
-                width, rows, band and min(band, keys), bool(flags), q.itemsize == 1
+                width, rows, band and min(band, keys), bool(flags), self.is_8_bit
             ),
             merges_lse=earlier is not None,
             merges_out=merges_out,
@@ -95,38 +108,43 @@ class _Launch:
             int8=q.dtype == torch.int8,
             **flags,
         )
-        self.variant, self.extras = variant, arguments.scalar_extras(call)
-        self.has_tensors = variant.packed or variant.key_mask or variant.dropout
-        self._divide(device, call, sizes_of(shape, v.shape, call, False), keys, band)
+        self.extras, self.has_tensors = (
+            arguments.scalar_extras(call),
+            bool(flags.keys() - {"softcap"}),
+        )
+        scheduler_words = self._schedule(call, sizes_of(shape, v.shape, call, False), keys, band)
+
+        # Whichever kernel is the first to store applies dropout's factor.
+        rescale, splits = self.extras.rescale, self.splits if self.splits > 1 else 0
+        strides = strides_in("bhsd" if self.packs_gqa else call.memory_order, shape)
+        self.out_fields = *geometry(strides, value_size), 1.0 if splits else rescale
+        self.parts_fields = *geometry(strides_in("bshd", shape), value_size), rescale
 
         # One allocation holds the scheduler's words, then any splits' results, then a spare LSE.
-        row_count = batch * heads * rows
-        self.parts_at = 4 * (-(-self.scheduler_words // 4) * 4)
-        self.lse_parts_at = (
-            self.parts_at + 4 * (self.splits > 1) * self.splits * row_count * value_size
-        )
-        self.spare_lse_at = self.lse_parts_at + 4 * (self.splits > 1) * self.splits * row_count
-        self.workspace_size = self.spare_lse_at // 4 + row_count * (not call.wants_lse)
+        self.row_count = batch * heads * rows
+        self.parts_at = -(-scheduler_words // 4) * 16
+        self.lse_parts_at = self.parts_at + 4 * splits * self.row_count * value_size
+        self.spare_lse_at = self.lse_parts_at + 4 * splits * self.row_count
+        words = self.spare_lse_at // 4 + self.row_count * (not call.wants_lse)
+        self.workspace_layout = ((words,), (1,), torch.float32) if words else None
 
-        kernel_dtype = torch.float32 if self.splits > 1 else self.out_dtype
+        device, kernel_dtype = self.device, torch.float32 if splits else out_dtype
         self.kernel = binaries.forward(device, q.dtype, kernel_dtype, self.variant)
         self.clear = binaries.clear_semaphores(device)
-        launchers = [self.kernel, *tables.launchers_for(device, call, variant)]
+        launchers = [self.kernel, *tables.launchers_for(device, call, self.variant)]
         launchers += [self.clear] * bool(self.semaphores)
-        if self.splits > 1:
-            block = width, triton.next_power_of_2(self.splits)
-            self.combine = binaries.combine_splits(device, self.out_dtype, *block)
-            self.combine_sizes = heads, rows, self.splits, *block
-            self.parts_geometry = geometry(strides_in("bshd", shape), value_size)
-            self.row_count = row_count
+        if splits:
+            block = width, triton.next_power_of_2(splits)
+            self.combine = binaries.combine_splits(device, out_dtype, *block)
+            self.combine_sizes = heads, rows, splits, *block
             launchers.append(self.combine)
         if call.backward_follows:
             launchers += BackwardLaunch(q, v, call).launchers
         load_all(f"hopper, {q.dtype}, head sizes to {width}", launchers)
 
-    def _divide(self, device: int, call: Call, sizes: Any, keys: int, band: int | None) -> None:
-        """Choose the tile scheduler, and its arguments."""
-        variant, sms = self.variant, arguments.usable_sms(device, call)
+    def _schedule(self, call: Call, sizes: Sizes, keys: int, band: int | None) -> int:
+        """Choose the tile scheduler and its arguments, and return the words that it needs."""
+        variant, sms = self.variant, arguments.usable_sms(self.device, call)
         tiles = self.q_shape[0] * sizes.heads * arguments.tiles_in_head(sizes, variant)
         reach = keys if band is None else min(keys, band + ROWS.value * variant.groups)
         steps = -(-reach // variant.columns)
@@ -139,53 +157,69 @@ class _Launch:
             self.programs, *order = tiling.stream_k(tiles, steps, sms, may_cut)
             records = self.programs * variant.groups if order[2] else 0
             record_words = record_floats.fn(ROWS.value, variant.width)
-            self.scheduler_words = records * record_words
+            words = records * record_words
             if records:
                 self.semaphores = records, record_words
         else:
             tiles *= self.splits
             section = arguments.section_for(call, 4 * variant.width / sizes.group * keys)
             self.programs, order = min(tiles, sms), [tiles, sizes.heads, section, self.splits]
-            self.scheduler_words = 1 + tiles
+            words = 1 + tiles
             if tiles > self.programs:
                 self.semaphores = 1, 0
         self.order = tuple(order)
+        return words
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None
     ) -> tuple[Tensor, Tensor]:
-        rows = q
-        if self.packs_gqa:
-            by_batch, _, by_head, last = q.stride()
-            rows = q.as_strided(self.q_shape, (by_batch, by_head, by_head * self.q_shape[1], last))
-        if not (tensor_maps := self.kernel.tensor_maps(rows, k, v)):
+        if self.device != torch._C._cuda_getDevice():
+            with torch.cuda.device(self.device):
+                return self.run(q, k, v, call, earlier)
+        keys = k.shape[1]
+        operands = (
+            keys,
+            q.data_ptr(),
+            k.data_ptr(),
+            v.data_ptr(),
+            q.stride(),
+            k.stride(),
+            v.stride(),
+        )
+        try:
+            tensor_maps = self.tensor_maps.get(operands) or self._encode(operands)
+        except UnalignedError:
             q, k, v = map(arguments.for_tma, (q, k, v))
             return self.run(q, k, v, call, earlier)
 
-        sizes, extras = sizes_of(self.q_shape, v.shape, call, False), self.extras
+        sizes: Any = self.sizes.get(keys) or self._sizes_of(call, v)
+        extras = self.extras
         if self.has_tensors:
             extras = arguments.with_tensors(extras, call, sizes, self.variant)
         if earlier and earlier.out is not None:
-            out, out_geometry = earlier.out, geometry(earlier.out.stride(), v.shape[3])
+            out, out_fields = (
+                earlier.out,
+                (*geometry(earlier.out.stride(), v.shape[3]), extras.rescale),
+            )
         else:
-            out = v.new_empty_strided(self.out_shape, self.out_strides, dtype=self.out_dtype)
-            out_geometry = self.out_geometry
+            out, out_fields = arguments.allocate(*self.out_layout), self.out_fields
         workspace_at = 0
-        if self.workspace_size:
-            lse = workspace = v.new_empty(self.workspace_size, dtype=torch.float32)
+        if self.workspace_layout:
+            lse = workspace = arguments.allocate(*self.workspace_layout)
             workspace_at = workspace.data_ptr()
         lse_at = workspace_at + self.spare_lse_at
         if call.wants_lse:
-            lse = v.new_empty(*self.lse_shape, dtype=torch.float32)
+            lse = arguments.allocate(*self.lse_layout)
             lse_at = lse.data_ptr()
 
-        stored, stored_lse_at = (out.data_ptr(), *out_geometry, extras.rescale), lse_at
+        stored = final = out.data_ptr(), *out_fields
+        stored_lse_at = lse_at
         if self.splits > 1:
-            stored = workspace_at + self.parts_at, *self.parts_geometry, extras.rescale
+            stored = workspace_at + self.parts_at, *self.parts_fields
             stored_lse_at = workspace_at + self.lse_parts_at
         if self.semaphores:
-            self.clear(1, workspace_at, *self.semaphores)
-        self.kernel(
+            self.clear.launch(1, workspace_at, *self.semaphores)
+        self.kernel.launch(
             self.programs,
             *tensor_maps,
             stored,
@@ -195,13 +229,38 @@ class _Launch:
             self.order,
             sizes,
             extras,
-            self._factors(rows, k, call) if q.dtype != v.dtype else (),
-            self.variant,
+            self._factors(q, k, call) if self.is_8_bit else (),
+            None,  # the variant, which is compiled in
         )
         if self.splits > 1:
-            final = out.data_ptr(), *out_geometry, 1.0
-            self.combine(self.row_count, stored, stored_lse_at, final, lse_at, *self.combine_sizes)
+            self.combine.launch(
+                self.row_count, stored, stored_lse_at, final, lse_at, *self.combine_sizes
+            )
         return out, lse
+
+    def _sizes_of(self, call: Call, v: Tensor) -> Sizes:
+        sizes = sizes_of(self.q_shape, v.shape, call, by_keys=False)
+        if not (self.has_tensors or arguments.is_banded(call)):  # No position is read.
+            self.sizes[sizes.columns] = sizes
+        return sizes
+
+    def _encode(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The TMA descriptors. They hold only addresses and strides, which a loop repeats."""
+        keys, q_at, k_at, v_at, q_strides, k_strides, v_strides = operands
+        (batch, _, _, head_size), kv_heads, encode = (
+            self.q_shape,
+            self.kv_heads,
+            self.kernel.tensor_map,
+        )
+        tensor_maps = (
+            encode(0, q_at, self.q_shape, self._row_strides(q_strides))
+            + encode(1, k_at, (batch, keys, kv_heads, head_size), k_strides)
+            + encode(2, v_at, (batch, keys, kv_heads, self.value_size), v_strides)
+        )
+        return self.tensor_maps.keep(operands, tensor_maps)
+
+    def _row_strides(self, of_q: tuple[int, ...]) -> tuple[int, ...]:
+        return (of_q[0], of_q[2], of_q[2] * self.q_shape[1], of_q[3]) if self.packs_gqa else of_q
 
     def _factors(self, q: Tensor, k: Tensor, call: Call) -> tuple[Any, ...]:
         """The first two fields of `scaling.Factors`."""
@@ -210,6 +269,8 @@ class _Launch:
             return tuple(
                 [(x, x.stride(0), x.stride(1) * by_row, x.stride(2)) for x in call.descales[:2]]
             )
-        return tuple(
-            [(x.data_ptr() + x.shape[3] - TAIL, *[n // 4 for n in x.stride()[:3]]) for x in (q, k)]
-        )
+        tails = [
+            (x.data_ptr() + self.q_shape[3], strides)
+            for x, strides in ((q, self._row_strides(q.stride())), (k, k.stride()))
+        ]
+        return tuple([(address, *[n // 4 for n in strides[:3]]) for address, strides in tails])

@@ -23,7 +23,7 @@ def list_key_runs(key_mask: Tensor, columns: int, skew: int) -> Tensor:
     device, (batch, keys) = key_mask.get_device(), key_mask.shape
     runs = -(-(keys + skew) // columns)
     table = key_mask.new_empty(batch, runs + 1, RECORD.value, dtype=torch.int32)
-    launch = binaries.list_key_runs(device, columns)
+    launch = binaries.list_key_runs(device, columns).launch
     launch(batch, key_mask.data_ptr(), table.data_ptr(), keys, skew, runs, columns)
     return table
 
@@ -32,9 +32,9 @@ def packed_bounds(packing: Packing, sizes: Sizes, variant: Variant) -> Tensor:
     packing = _by_rows(packing, variant)
     own, other = packing.cu_seqlens_q.contiguous(), packing.cu_seqlens_k.contiguous()
     sequences, bounds = len(own) - 1, own.new_empty(2, sizes.rows, dtype=torch.int32)
-    launch = _bounds_launcher(own.get_device(), packing)
-    launch.load()  # It depends on the dtypes and the runs, which vary under one attention kernel.
-    launch(
+    launcher = _bounds_launcher(own.get_device(), packing)
+    launcher.load()  # It depends on the dtypes and the runs, which vary under one attention kernel.
+    launcher.launch(
         -(-sizes.rows // 128),
         *(own, other, bounds, sequences, sequences.bit_length(), sizes.rows),
         (sizes.first_row, sizes.first_column),

@@ -1,13 +1,11 @@
 """`torch.compile`, activation checkpointing and CUDA graphs."""
 
-import inspect
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import ringlet
-from ringlet.dispatch.arguments import normalize
+from ringlet.dispatch.calls import normalize
 from ringlet.dispatch.prepared import forget_prepared_calls
 from tests.support.cases import GPU, Case, each_option, noise
 
@@ -30,9 +28,7 @@ def test_opcheck(option, layout):
     given, dout, dlse = Case(**each_option(tokens=12)[option]).tensors(torch.float32)
     for name in "qkv" if layout == "bhsd" else "":
         given[name] = given[name].detach().transpose(1, 2).contiguous().requires_grad_()
-    arguments = inspect.signature(ringlet.attention).bind(**given, layout=layout, return_lse=True)
-    arguments.apply_defaults()
-    inputs, options = normalize(**arguments.arguments)
+    inputs, options = normalize(**given, layout=layout, return_lse=True)
     report = torch.library.opcheck(torch.ops.ringlet.attention, (*inputs, *options))
     assert set(report.values()) == {"SUCCESS"}
 

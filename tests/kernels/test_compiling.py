@@ -1,0 +1,42 @@
+"""A call's kernels compile side by side, and a user who has to wait is told why."""
+
+import threading
+
+import pytest
+
+import ringlet
+from tests.support.cases import GPU, noise
+
+triton = pytest.importorskip("triton")
+from ringlet.kernels.common import compiling  # noqa: E402
+
+
+def test_jobs_run_together_and_only_a_long_wait_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(triton.runtime.driver, "_active", object())
+    all_running = threading.Barrier(3, timeout=60)
+    compiling.compile_side_by_side("a quick one", -1, [all_running.wait] * 3)
+    assert not caplog.messages
+
+    monkeypatch.setattr(compiling, "_SECONDS_FROM_CACHE", 0)
+
+    def until_announced():
+        while not caplog.messages:
+            threading.Event().wait(0.01)
+        raise OSError("no compiler")
+
+    with pytest.raises(OSError, match="no compiler"):
+        compiling.compile_side_by_side("hopper", -1, [until_announced])
+    assert caplog.messages[0].startswith("Ringlet is compiling 1 kernel(s) for hopper.")
+
+
+@GPU
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_the_forward_of_a_training_call_compiles_its_backward_too(backend, monkeypatch):
+    x = noise(3, 1, 300, 2, 40).cuda().half().requires_grad_()
+    out = ringlet.attention(*x, softcap=3.0, backend=backend)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"])
+    )
+    out.backward(out.detach())
+    assert not compiled and x.grad.isfinite().all()
