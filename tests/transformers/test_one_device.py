@@ -42,6 +42,14 @@ def test_generate(family, cache):
     torch.testing.assert_close(ours.logits, expected.logits, rtol=0, atol=1e-5)
 
 
+def test_a_mask_that_hides_nothing_is_left_out_of_the_calls(plans):
+    model, ids = decoder("llama", "ringlet"), torch.arange(12).view(2, 6)
+    with torch.no_grad():
+        masked = model(ids, attention_mask=torch.ones_like(ids)).logits
+        assert plans and not any("key_mask" in plan.problem.features for plan in plans)
+        torch.testing.assert_close(masked, decoder("llama", "eager")(ids).logits)
+
+
 def test_the_totals_of_a_flattening_collator_are_honoured():
     documents = [{"input_ids": ids} for ids in ([5, 6, 7], [8, 9, 10, 11])]
     given = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)

@@ -19,6 +19,8 @@ from .contract import (
 )
 from .problem import Problem
 
+_forward = torch.ops.aten._flash_attention_forward.default
+
 
 class TorchFlash(Backend):
     name = "torch_flash"
@@ -48,9 +50,7 @@ class TorchFlash(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         positional, named = _options(q, k, call)
-        results = torch.ops.aten._flash_attention_forward.default(
-            aligned(q), aligned(k), aligned(v), *positional, False, **named
-        )
+        results = _forward(aligned(q), aligned(k), aligned(v), *positional, False, **named)
         return results[0], results[1]
 
     def backward(

@@ -57,18 +57,8 @@ def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tup
     """The key of a call's prepared call. It has no shapes. Every eager call waits for this."""
     q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given
     others = None
-    if not (
-        mask
-        is sinks
-        is key_mask
-        is cu_q
-        is cu_k
-        is q_descale
-        is k_descale
-        is v_descale
-        is seed
-        is None
-    ):
+    has_no_mask = mask is key_mask is cu_q is cu_k is None
+    if not (has_no_mask and sinks is q_descale is k_descale is v_descale is seed is None):
         others = cu_q is cu_k, *[None if x is None else _kind(x) for x in given[3:]]
     needs_gradient = (
         q.requires_grad or k.requires_grad or v.requires_grad

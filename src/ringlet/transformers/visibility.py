@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
+from transformers.utils import is_tracing
 
 # The decoders whose layers mix tokens only in attention, and tell it their window.
 FAMILIES = (
@@ -51,12 +52,17 @@ def describe_mask(**request: Any) -> Any:
     if aligned and getattr(request.get("config"), "model_type", None) in FAMILIES:
         if request.get("allow_is_causal_skip"):
             if padding is None or padding.shape[1] == first_key + keys:
-                return Causal(None if padding is None else padding[:, first_key:])
+                return Causal(None if padding is None else _key_mask(padding[:, first_key:]))
         elif padding is None and offset == 0 and queries > 1 and not request.get("use_vmap"):
             sizes = request["batch_size"], queries, request["device"]
             if packed := _packed(request["mask_function"], *sizes):
                 return packed
     return sdpa_mask(**request)
+
+
+def _key_mask(padding: Tensor) -> Tensor | None:
+    """None if it hides nothing. One wait for the device here spares each layer a slower call."""
+    return padding if is_tracing(padding) or padding.is_meta or not padding.all() else None
 
 
 @torch.compiler.disable

@@ -108,10 +108,8 @@ class _Launch:
             int8=q.dtype == torch.int8,
             **flags,
         )
-        self.extras, self.has_tensors = (
-            arguments.scalar_extras(call),
-            bool(flags.keys() - {"softcap"}),
-        )
+        self.extras = arguments.scalar_extras(call)
+        self.has_tensors = bool(flags.keys() - {"softcap"})
         scheduler_words = self._schedule(call, sizes_of(shape, v.shape, call, False), keys, band)
 
         # Whichever kernel is the first to store applies dropout's factor.
@@ -178,14 +176,8 @@ class _Launch:
                 return self.run(q, k, v, call, earlier)
         keys = k.shape[1]
         operands = (
-            keys,
-            q.data_ptr(),
-            k.data_ptr(),
-            v.data_ptr(),
-            q.stride(),
-            k.stride(),
-            v.stride(),
-        )
+            keys, q.data_ptr(), k.data_ptr(), v.data_ptr(), q.stride(), k.stride(), v.stride()
+        )  # fmt: skip
         try:
             tensor_maps = self.tensor_maps.get(operands) or self._encode(operands)
         except UnalignedError:
@@ -197,10 +189,8 @@ class _Launch:
         if self.has_tensors:
             extras = arguments.with_tensors(extras, call, sizes, self.variant)
         if earlier and earlier.out is not None:
-            out, out_fields = (
-                earlier.out,
-                (*geometry(earlier.out.stride(), v.shape[3]), extras.rescale),
-            )
+            out = earlier.out
+            out_fields = *geometry(out.stride(), self.value_size), extras.rescale
         else:
             out, out_fields = arguments.allocate(*self.out_layout), self.out_fields
         workspace_at = 0
@@ -247,17 +237,14 @@ class _Launch:
     def _encode(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
         """The TMA descriptors. They hold only addresses and strides, which a loop repeats."""
         keys, q_at, k_at, v_at, q_strides, k_strides, v_strides = operands
-        (batch, _, _, head_size), kv_heads, encode = (
-            self.q_shape,
-            self.kv_heads,
-            self.kernel.tensor_map,
+        batch, _, _, head_size = self.q_shape
+        kv_heads, encode, known = self.kv_heads, self.kernel.tensor_map, self.tensor_maps
+        of_q = known.get((q_at, q_strides)) or known.keep(  # It outlasts a cache that grows.
+            (q_at, q_strides), encode(0, q_at, self.q_shape, self._row_strides(q_strides))
         )
-        tensor_maps = (
-            encode(0, q_at, self.q_shape, self._row_strides(q_strides))
-            + encode(1, k_at, (batch, keys, kv_heads, head_size), k_strides)
-            + encode(2, v_at, (batch, keys, kv_heads, self.value_size), v_strides)
-        )
-        return self.tensor_maps.keep(operands, tensor_maps)
+        of_k = encode(1, k_at, (batch, keys, kv_heads, head_size), k_strides)
+        of_v = encode(2, v_at, (batch, keys, kv_heads, self.value_size), v_strides)
+        return known.keep(operands, of_q + of_k + of_v)
 
     def _row_strides(self, of_q: tuple[int, ...]) -> tuple[int, ...]:
         return (of_q[0], of_q[2], of_q[2] * self.q_shape[1], of_q[3]) if self.packs_gqa else of_q
