@@ -90,7 +90,8 @@ def compiling_to(seen, targets=None):
             counts = [sum(x is not None for x in own) for own in op.args[:3]]
             seen.append((*counts, op.args[8] and tuple(op.args[8])))
 
-    real, options = torch.compile, {"post_grad_custom_post_pass": noting}
+    # Inductor pads a GEMM if it times that as faster, and a padded one keeps its bias.
+    real, options = torch.compile, {"post_grad_custom_post_pass": noting, "shape_padding": False}
     return lambda function, **_: real(function, dynamic=False, options=options)
 
 
@@ -207,18 +208,19 @@ def test_a_gelu_goes_into_its_gemm(layer, fused, joins):
 @torch.no_grad()
 def test_fusions_are_skipped_with_a_reason_if_inductor_changes(moved, monkeypatch, caplog):
     rewrites = "ringlet.diffusers.flux.rewrites"
-    if moved == "a name":
-        monkeypatch.delattr("torch._inductor.pattern_matcher.MULTIPLE")
-        for module in (rewrites, "ringlet.diffusers.flux.rope_fusion"):
-            monkeypatch.delitem(sys.modules, module)
-    else:
-        monkeypatch.setattr(fx_nodes, "is_match", None)
     given = random(2, 8, 4, 8), *random(2, 8, 8, seed=1, dtype=torch.float32)
     _inductor_pass.cache_clear()
-    try:
-        with torch._inductor.config.patch(force_disable_caches=True):
-            out = _compiled.__wrapped__(lambda *x: rotated(*x), False, rewrites)(*given)
-    finally:
-        _inductor_pass.cache_clear()
+    with monkeypatch.context() as importing:  # Inductor itself needs the name when it compiles.
+        if moved == "a name":
+            importing.delattr("torch._inductor.pattern_matcher.MULTIPLE")
+            for module in (rewrites, "ringlet.diffusers.flux.rope_fusion"):
+                importing.delitem(sys.modules, module)
+        else:
+            monkeypatch.setattr(fx_nodes, "is_match", None)
+        _inductor_pass(rewrites)
+    compiled = _compiled.__wrapped__(lambda *x: rotated(*x), False, rewrites)
+    _inductor_pass.cache_clear()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        out = compiled(*given)
     assert "Inductor has changed" in caplog.text
     assert oracle.relative_error(out, rotated(*given).double()) < EPS

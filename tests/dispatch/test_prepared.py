@@ -40,6 +40,17 @@ def test_a_growing_cache_is_served_by_one_plan_for_each_power_of_two(place, opti
     assert len(set(map(id, plans))) == 3
 
 
+@GPU
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_long_cache_keeps_its_split_kv_launch_as_it_grows(padded):
+    q, cache = noise(4, 1, 32, 64).cuda().bfloat16(), noise(2, 4, 2600, 8, 64, seed=1)
+    cache, shown = cache.to(q), noise(4, 2600).cuda() > -1
+    for keys in [*range(2049, 2600, 61), 2049]:
+        k, v = cache[:, :, :keys]
+        options = {"key_mask": shown[:, :keys]} if padded else {}
+        assert_accurate(ringlet.attention(q, k, v, backend="hopper", **options), q, k, v, **options)
+
+
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.sampled_from([1, 1, 2, 5]), st.integers(0, 17)), min_size=2, max_size=8),

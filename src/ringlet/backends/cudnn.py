@@ -44,8 +44,9 @@ class Cudnn(Backend):
         if k.shape[1] == 1:
             out, lse = self.forward(q, _twice(k), _twice(v), call)
             return out, lse - math.log(2)
+        q, k, v = heads_first(aligned(q), aligned(k), aligned(v))
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
-            *heads_first(*map(aligned, (q, k, v))), None, True, 0.0, call.causal, scale=call.scale
+            q, k, v, None, True, 0.0, call.causal, scale=call.scale
         )
         return out.transpose(1, 2), lse.flatten(2)
 

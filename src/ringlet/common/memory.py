@@ -40,15 +40,14 @@ def strides_in(order: str, shape: Sequence[int]) -> tuple[int, int, int, int]:
     return tokens * heads * size, heads * size, size, 1
 
 
-def has_aligned_rows(x: Tensor) -> bool:
-    """Whether its rows are contiguous and start on multiples of 16 bytes."""
+def aligned(x: Tensor, may_broadcast: bool = False) -> Tensor:
+    """`x` with contiguous rows that start on multiples of 16 bytes, copied only if it needs to be.
+
+    Vendors' kernels also assume that no dimension is broadcast.
+    """
     *outer, last = x.stride()
-    return last == 1 and (math.gcd(*outer) * x.itemsize | x.data_ptr()) % 16 == 0
-
-
-def aligned(x: Tensor) -> Tensor:
-    """`x` with aligned rows and no broadcast dimension, as vendors' kernels assume."""
-    if has_aligned_rows(x) and 0 not in x.stride():
+    is_aligned = last == 1 and (math.gcd(*outer) * x.itemsize | x.data_ptr()) % 16 == 0
+    if is_aligned and (may_broadcast or 0 not in outer):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

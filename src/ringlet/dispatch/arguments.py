@@ -197,7 +197,7 @@ def _check_others(others: tuple[Any, ...]) -> None:
 
 
 def _autocast(x: Tensor) -> Tensor:
-    if not isinstance(x, Tensor):  # It is refused later.
+    if not isinstance(x, Tensor) or x.is_meta:  # The first is refused later.
         return x
     kind = x.device.type
     if torch.is_autocast_enabled(kind) and x.is_floating_point() and x.element_size() in (2, 4):

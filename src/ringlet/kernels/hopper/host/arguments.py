@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....common.memory import has_aligned_rows
+from ....common.memory import aligned
 from ...common.call import Call
 from ...common.sizes import Sizes
 from ...common.softcap import LOG2_E
@@ -65,7 +65,7 @@ def kind_of(call: Call) -> tuple[Any, ...]:
 
 
 def for_tma(x: Tensor) -> Tensor:
-    return x if has_aligned_rows(x) else x.clone(memory_format=torch.contiguous_format)
+    return aligned(x, may_broadcast=True)
 
 
 def geometry(strides: Sequence[int], size: int) -> tuple[tuple[int, int, int], int]:

@@ -24,7 +24,10 @@ from .launcher import UnalignedError, load_all
 # A launch depends on the keys only through the number of steps, and a step has a multiple of this
 # many. So a cache that grows by one key with each call finds the same launch.
 _KEYS_IN_BLOCK = 64
+_MOST_ADDRESSES = 256  # A model has a few for each layer.
 _launches: Memo[Any, "_Launch"] = Memo()
+# A number of keys, the `Sizes` if that fixes them, and tensor maps by addresses and strides.
+_AtLength = tuple[int, Sizes | None, dict[Any, tuple[Any, ...]]]
 
 
 class Earlier(NamedTuple):
@@ -48,7 +51,11 @@ def launcher_of_plan() -> Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor,
     def launch(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         blocks = -(-k.shape[1] // _KEYS_IN_BLOCK)
         if blocks not in launches:
-            launches[blocks] = _launch_for(q, v, call, None)
+            shorter = launches.get(blocks - 1)
+            if shorter and shorter.suits_more_keys:
+                launches[blocks] = shorter
+            else:
+                launches[blocks] = _launch_for(q, v, call, None)
         return launches[blocks].run(q, k, v, call, None)
 
     return launch
@@ -80,8 +87,8 @@ class _Launch:
         (kv_heads, value_size), self.is_8_bit = v.shape[2:], q.itemsize == 1
         head_size -= TAIL * (q.dtype == torch.int8)  # TMA sees the values alone.
         self.kv_heads, self.value_size = kv_heads, value_size
-        self.tensor_maps: Memo[Any, tuple[Any, ...]] = Memo(most=256)
-        self.sizes: dict[int, Sizes] = {}  # by the number of keys
+        self.q_maps: Memo[Any, tuple[Any, ...]] = Memo(_MOST_ADDRESSES)
+        self.latest: _AtLength = -1, None, {}
         merges_out = earlier is not None and earlier.out is not None
         out_dtype = torch.float32 if call.partial or merges_out else v.dtype
         shape = batch, queries, heads, value_size
@@ -149,6 +156,8 @@ class _Launch:
         may_cut = not call.deterministic  # Cuts depend on the head count, which Ulysses changes.
         may_split = may_cut and not variant.merges_out
         self.splits = tiling.splits_for(tiles, steps, sms) if may_split else 1
+        # Once the splits fill the SMs, only the kernel needs to know the number of keys.
+        self.suits_more_keys = 1 < self.splits == sms // tiles and band is None
         self.semaphores: tuple[int, int] | None = None  # how many to clear, and their stride
         if self.splits == 1 and band is None and not arguments.option_flags(call):
             self.variant = dataclasses.replace(variant, plain=True)
@@ -174,17 +183,16 @@ class _Launch:
         if self.device != torch._C._cuda_getDevice():
             with torch.cuda.device(self.device):
                 return self.run(q, k, v, call, earlier)
-        keys = k.shape[1]
-        operands = (
-            keys, q.data_ptr(), k.data_ptr(), v.data_ptr(), q.stride(), k.stride(), v.stride()
-        )  # fmt: skip
+        latest = self.latest
+        keys, sizes, known = latest if latest[0] == k.shape[1] else self._at_new_length(call, v)
+        operands = q.data_ptr(), k.data_ptr(), v.data_ptr(), q.stride(), k.stride(), v.stride()
         try:
-            tensor_maps = self.tensor_maps.get(operands) or self._encode(operands)
+            tensor_maps = known.get(operands) or self._encode(keys, operands, known)
         except UnalignedError:
             q, k, v = map(arguments.for_tma, (q, k, v))
             return self.run(q, k, v, call, earlier)
 
-        sizes: Any = self.sizes.get(keys) or self._sizes_of(call, v)
+        sizes = sizes or sizes_of(self.q_shape, v.shape, call, by_keys=False)
         extras = self.extras
         if self.has_tensors:
             extras = arguments.with_tensors(extras, call, sizes, self.variant)
@@ -228,23 +236,28 @@ class _Launch:
             )
         return out, lse
 
-    def _sizes_of(self, call: Call, v: Tensor) -> Sizes:
-        sizes = sizes_of(self.q_shape, v.shape, call, by_keys=False)
-        if not (self.has_tensors or arguments.is_banded(call)):  # No position is read.
-            self.sizes[sizes.columns] = sizes
-        return sizes
+    def _at_new_length(self, call: Call, v: Tensor) -> _AtLength:
+        """A growing cache never returns to a length, so nothing of the last one is kept."""
+        shape, reads_positions = v.shape, self.has_tensors or arguments.is_banded(call)
+        sizes = None if reads_positions else sizes_of(self.q_shape, shape, call, False)
+        latest: _AtLength = shape[1], sizes, {}
+        self.latest = latest
+        return latest
 
-    def _encode(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _encode(self, keys: int, operands: Any, known: dict[Any, Any]) -> tuple[Any, ...]:
         """The TMA descriptors. They hold only addresses and strides, which a loop repeats."""
-        keys, q_at, k_at, v_at, q_strides, k_strides, v_strides = operands
+        q_at, k_at, v_at, q_strides, k_strides, v_strides = operands
         batch, _, _, head_size = self.q_shape
-        kv_heads, encode, known = self.kv_heads, self.kernel.tensor_map, self.tensor_maps
-        of_q = known.get((q_at, q_strides)) or known.keep(  # It outlasts a cache that grows.
+        kv_heads, encode = self.kv_heads, self.kernel.tensor_map
+        of_q = self.q_maps.get((q_at, q_strides)) or self.q_maps.keep(
             (q_at, q_strides), encode(0, q_at, self.q_shape, self._row_strides(q_strides))
         )
         of_k = encode(1, k_at, (batch, keys, kv_heads, head_size), k_strides)
         of_v = encode(2, v_at, (batch, keys, kv_heads, self.value_size), v_strides)
-        return known.keep(operands, of_q + of_k + of_v)
+        if len(known) >= _MOST_ADDRESSES:
+            known.clear()
+        known[operands] = tensor_maps = of_q + of_k + of_v
+        return tensor_maps
 
     def _row_strides(self, of_q: tuple[int, ...]) -> tuple[int, ...]:
         return (of_q[0], of_q[2], of_q[2] * self.q_shape[1], of_q[3]) if self.packs_gqa else of_q

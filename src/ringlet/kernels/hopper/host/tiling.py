@@ -13,8 +13,8 @@ _FIXUP_COST = 2
 # A failed shared tile is redone whole by one program. So that this stays within a bounded multiple
 # of the usual time, Stream-K may shorten the kernel to this fraction at most.
 _SHORTEST = 0.8
-# Splitting every tile along the keys costs a second launch, and has to save this many steps.
-_SPLITTING_COST = 4
+# Split-KV has to save this many steps. That is about what its second launch costs the host.
+_SPLITTING_COST = 8
 # Storing a tile's gradients in fp32 and summing them later takes about this many steps.
 _SUMMING_COST = 8
 
