@@ -6,15 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import imageio.v3 as imageio
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from PIL import Image
 
 from tests.support.cases import GPU
 from tests.support.flux import tiny_pipeline
+from tests.support.pictures import assert_shows
 from tests.support.wan import tiny_wan
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -36,14 +35,17 @@ def run_example(name, folder, *arguments):
 def test_flux(ranks, tmp_path):
     tiny_pipeline().save_pretrained(tmp_path / "model")
     ranks(2).run(run_example, "flux.py", tmp_path, "model", "--size", 24, "--steps", 2)
-    assert Image.open(tmp_path / "flux.png").size == (24, 24)
+    settings = {"height": 24, "width": 24, "num_inference_steps": 2}
+    assert_shows(tmp_path / "flux.png", tiny_pipeline(), "A lighthouse at dusk", **settings)
 
 
 def test_wan(ranks, tmp_path):
     pytest.importorskip("imageio_ffmpeg")
     tiny_wan().save_pretrained(tmp_path / "model")
     ranks(2).run(run_example, "wan.py", tmp_path, "model", "--shape", 5, 16, 48, "--steps", 2)
-    assert imageio.imread(tmp_path / "wan.mp4").shape == (5, 16, 48, 3)
+    settings = {"num_frames": 5, "height": 16, "width": 48, "num_inference_steps": 2}
+    prompt, as_diffusers_rounds = "A cat walks along a garden wall", torch.floor
+    assert_shows(tmp_path / "wan.mp4", tiny_wan(), prompt, as_diffusers_rounds, **settings)
 
 
 def test_score_text(ranks, tmp_path):

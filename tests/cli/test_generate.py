@@ -18,10 +18,12 @@ from ringlet.shapes.model import ShapesPipeline
 from ringlet.shapes.pictures import COLOURS
 from tests.support.cases import GPU
 from tests.support.flux import draw, tiny_pipeline
+from tests.support.pictures import assert_shows
 from tests.support.wan import tiny_wan
 
 GENERATE = ["-m", "ringlet", "generate"]
 SMALL = ["--height", "40", "--width", "24", "--steps", "2"]
+DEFAULT_PROMPT = "A cat holding a sign that says hello"
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 ON_CPU["PYTHONWARNINGS"] = "ignore:CUDA is not available"  # from importing diffusers 0.36
 
@@ -67,7 +69,8 @@ def test_a_saved_model_under_torchrun(tmp_path):
     assert (
         done.stdout.count("Saved a.jpg: backend reference with --quantize, ring 2 x Ulysses 1") == 1
     )
-    assert Image.open(tmp_path / "a.jpg").size == (24, 40)
+    settings = {"height": 40, "width": 24, "num_inference_steps": 2}
+    assert_shows(tmp_path / "a.jpg", tiny_pipeline(heads=3), DEFAULT_PROMPT, **settings)
 
 
 @GPU
@@ -150,11 +153,14 @@ def test_a_video_pipeline(tmp_path):
     done = python(tmp_path, *GENERATE, "model", "--verify", *sizes)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Saved ringlet.mp4") and done.stdout.endswith("Verified.\n")
-    assert imageio.imread(tmp_path / "ringlet.mp4").shape == (5, 16, 48, 3)
+    settings = {"num_frames": 5, "height": 16, "width": 48, "num_inference_steps": 2}
+    assert_shows(tmp_path / "ringlet.mp4", tiny_wan(), DEFAULT_PROMPT, **settings)
 
 
 def test_a_video_is_saved_as_an_animation_but_not_as_a_still(tmp_path):
-    save(torch.rand(3, 8, 8, 3), output_for(tmp_path / "a.gif", is_video=True), fps=8)
-    assert Image.open(tmp_path / "a.gif").n_frames == 3
+    video = torch.rand(3, 8, 8, 3)  # So few colours fit a GIF's palette.
+    save(video, output_for(tmp_path / "a.gif", is_video=True), fps=10)
+    assert torch.tensor(imageio.imread(tmp_path / "a.gif")).equal((video * 255).round().byte())
+    assert Image.open(tmp_path / "a.gif").info["duration"] == 100
     with pytest.raises(ValueError, match="this model makes video"):
         output_for("a.png", is_video=True)

@@ -125,7 +125,12 @@ def fused_rope_kernel():
 
 def usage(kernel):
     binary = kernel.asm.get("cubin") or kernel.asm["hsaco"]
-    found = {"bytes": len(binary), "shared": kernel.metadata.shared}
+    assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    found = {
+        "shared": kernel.metadata.shared,
+        "target": re.search(r"sm_\d+|gfx\d+", assembly).group(),
+        "uses_tensor_cores": bool(re.search(r"mma[._]|v_mfma", assembly)),
+    }
     if "cubin" in kernel.asm:
         with tempfile.NamedTemporaryFile() as file:
             file.write(binary)

@@ -22,6 +22,7 @@ def test_hopper_compiles_and_fits_an_sm():
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
     # Barriers come last in shared memory, unless one is unused: see `pipeline.open_pipeline`.
     for kernel in [kernel for kernel in kernels if kernel["variant"].startswith("Variant")]:
+        assert kernel["uses_tensor_cores"], kernel
         assert len(set(kernel["barriers"])) == len(kernel["barriers"]), kernel
         assert kernel["shared"] - kernel["barriers"][0] <= 512, kernel
     usual = [kernel for kernel in kernels if "softcap=True" not in kernel["variant"]]
@@ -32,4 +33,6 @@ def test_hopper_compiles_and_fits_an_sm():
 def test_portable_compiles(target):
     kernels = compiled("portable", target)
     assert len(kernels) == 7
-    assert all(kernel["bytes"] > 0 for kernel in kernels)
+    assert {kernel["target"] for kernel in kernels} == {target}
+    in_16_bits = [kernel for kernel in kernels if "float16" in kernel["variant"]]
+    assert len(in_16_bits) == 5 and all(kernel["uses_tensor_cores"] for kernel in in_16_bits)
