@@ -1,6 +1,7 @@
 """The collectives along one dimension of a mesh, on `torch.distributed`."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -26,7 +27,7 @@ class Collectives:
     ) -> Callable[[], Tensor]:
         """The same, beside other work. Call the result to wait for it."""
         result = flat.new_empty(sum(received))
-        work = dist.all_to_all_single(result, flat, received, sent, self.group, async_op=True)
+        work: Any = dist.all_to_all_single(result, flat, received, sent, self.group, async_op=True)
 
         def finish() -> Tensor:
             work.wait()

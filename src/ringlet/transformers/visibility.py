@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
-from transformers.utils import is_tracing
+
+from ..common.memory import is_capturing
+from ..dispatch.custom_ops import is_traced
 
 # The decoders whose layers mix tokens only in attention, and tell it their window.
 FAMILIES = (
@@ -62,7 +64,8 @@ def describe_mask(**request: Any) -> Any:
 
 def _key_mask(padding: Tensor) -> Tensor | None:
     """None if it hides nothing. One wait for the device here spares each layer a slower call."""
-    return padding if is_tracing(padding) or padding.is_meta or not padding.all() else None
+    is_unreadable = is_traced() or padding.is_meta or is_capturing(padding.device)
+    return padding if is_unreadable or not padding.all() else None
 
 
 @torch.compiler.disable
