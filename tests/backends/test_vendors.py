@@ -21,7 +21,7 @@ from tests.support.strategies import cases
 from tests.support.threads import simulate
 
 MASKS = {"key_mask", "bool_mask", "added_mask"}
-FP8 = {"fp8", "fp8_causal", "fp8_packed"}  # On the CPU it is widened to fp32.
+FP8 = {"fp8", "fp8_causal", "fp8_packed"}  # On the CPU it is dequantized to fp32.
 BANDS = {"window", "window_open_right", "packed", "packed_causal", "packed_window", "packed_cross"}
 REFUSED = {
     "flash2": MASKS | FP8 | {"dropout", "value_size"},

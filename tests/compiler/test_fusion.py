@@ -180,8 +180,8 @@ def mlp_beside_attention(x, w, b):
 
 
 def gemm_read_twice(x, w, b):
-    product = F.linear(x, w[:, :16], b)
-    return F.gelu(product, approximate="tanh") + product
+    gemm = F.linear(x, w[:, :16], b)
+    return F.gelu(gemm, approximate="tanh") + gemm
 
 
 def joined_by_tokens(x, w, b):
