@@ -22,7 +22,9 @@ from . import arguments, binaries, tables, tiling
 from .arguments import for_tma, geometry, kind_of
 from .launcher import Launcher, load_all
 
-_COUNTS = 4  # words at the start of the workspace: one for each pass's tile queue
+# The words at the start of the workspace. Each pass's tile queue has one, and the rest are padding,
+# so that delta starts on a cache line.
+_COUNTS = 32
 _launches: Memo[Any, "BackwardLaunch"] = Memo()
 
 
