@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads spin, on cores that other workers need.
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
 
 if not torch.cuda.is_available():
     # Triton reads this on import. Its interpreter then runs the portable kernel.
@@ -24,6 +26,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("ringlet")
+
+
+def pytest_collection():
+    gc.disable()  # Collecting imports the libraries, which make many objects and little garbage.
+
+
+def pytest_collection_finish():
+    from tests.support.interpreter import trim_interpreter
+    from tests.support.processes import collect_less
+
+    trim_interpreter()
+    collect_less()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

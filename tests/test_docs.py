@@ -2,14 +2,13 @@
 
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import ringlet
 from tests.backends.table import table
+from tests.support.commands import TORCHRUN, python
 from tests.support.flux import tiny_pipeline
 
 ROOT = Path(__file__).parent.parent
@@ -31,11 +30,8 @@ def test_example(name, tmp_path, monkeypatch):
     script.write_text(EXAMPLES[name])
     for model in re.findall(r'from_pretrained\("(.*?)"', EXAMPLES[name]):
         tiny_pipeline(heads=1).save_pretrained(tmp_path / model)  # A folder goes before the Hub.
-    launcher = []
-    if "torchrun" in EXAMPLES[name]:
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        launcher.append("--nproc-per-node=2")
-    done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True)
+    launcher = [*TORCHRUN, "--nproc-per-node=2"] if "torchrun" in EXAMPLES[name] else []
+    done = python(*launcher, script, fresh=name.startswith("README") and not launcher)
     assert done.returncode == 0, done.stderr
 
 

@@ -1,5 +1,6 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from ringlet.cli.bench.fake_communication import one_rank_of
 from ringlet.cli.bench.workloads import EAGER, PRESETS, Workload, parse
 from ringlet.parallel.mesh import mesh_for
 from tests.support.cases import noise
+from tests.support.commands import python
 from tests.support.watching import watching_attention
 
 
@@ -171,7 +173,15 @@ def test_bench_times_a_model_beside_diffusers(tmp_path):
 
 
 def test_bench_starts_real_ranks_where_there_are_devices_for_them(monkeypatch):
+    def run(command):
+        assert command[0] == sys.executable
+        done = python(*command[1:])
+        assert done.returncode == 0, done.stderr
+        return done
+
+    scaling = sys.modules["ringlet.cli.bench.scaling"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(sys.modules["ringlet.cli.bench.scaling"], "accelerators", lambda: 2)
+    monkeypatch.setattr(scaling, "accelerators", lambda: 2)
+    monkeypatch.setattr(scaling, "subprocess", SimpleNamespace(run=run))
     printed = ringlet("bench", "1x2x64x16", "--ring", "2", "--rounds", "1", "--dtype", "float32")
     assert "attention, ring 2\n" in printed and "excluded" not in printed

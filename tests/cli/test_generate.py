@@ -2,7 +2,6 @@ import math
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 
@@ -17,6 +16,7 @@ from ringlet.cli.generate.verify import Verification
 from ringlet.shapes.model import ShapesPipeline
 from ringlet.shapes.pictures import COLOURS
 from tests.support.cases import GPU
+from tests.support.commands import TORCHRUN, python
 from tests.support.flux import draw, tiny_pipeline
 from tests.support.pictures import assert_shows
 from tests.support.wan import tiny_wan
@@ -28,9 +28,8 @@ ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 ON_CPU["PYTHONWARNINGS"] = "ignore:CUDA is not available"  # from importing diffusers 0.36
 
 
-def python(folder, *arguments, env=ON_CPU):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+def generate(folder, *arguments, launcher=(), env=ON_CPU, fresh=False):
+    return python(*launcher, *GENERATE, *arguments, cwd=folder, env=env, fresh=fresh)
 
 
 def shape_in(picture):
@@ -50,7 +49,7 @@ def shape_in(picture):
 
 
 def test_the_first_run(tmp_path):
-    done = python(tmp_path, *GENERATE, "--verify")
+    done = generate(tmp_path, "--verify", fresh=True)
     assert done.returncode == 0, done.stderr
     assert re.match(r"Saved ringlet.png: backend cpu, ring 1 x Ulysses 2, [\d.]+ s", done.stdout)
     assert done.stdout.endswith("Verified.\n")
@@ -61,10 +60,9 @@ def test_the_first_run(tmp_path):
 
 def test_a_saved_model_under_torchrun(tmp_path):
     tiny_pipeline(heads=3).save_pretrained(tmp_path / "model")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = ["model", "--ring", 2, "--backend", "reference", "--verify", "-o", "a.jpg", *SMALL]
     options.append("--quantize")
-    done = python(tmp_path, *torchrun, "--nproc-per-node=2", *GENERATE, *options)
+    done = generate(tmp_path, *options, launcher=[*TORCHRUN, "--nproc-per-node=2"])
     assert done.returncode == 0, done.stderr
     assert (
         done.stdout.count("Saved a.jpg: backend reference with --quantize, ring 2 x Ulysses 1") == 1
@@ -75,7 +73,7 @@ def test_a_saved_model_under_torchrun(tmp_path):
 
 @GPU
 def test_on_hopper_over_nccl(tmp_path):
-    done = python(tmp_path, *GENERATE, "--ring", 2, "--ulysses", 2, "--verify", env=os.environ)
+    done = generate(tmp_path, "--ring", 2, "--ulysses", 2, "--verify", env=os.environ)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert "backend hopper, ring 2 x Ulysses 2" in done.stdout and "Verified." in done.stdout
@@ -83,7 +81,7 @@ def test_on_hopper_over_nccl(tmp_path):
 
 @GPU
 def test_compiled_over_nccl(tmp_path):
-    done = python(tmp_path, *GENERATE, "--ulysses", 2, "--compile", "--verify", env=os.environ)
+    done = generate(tmp_path, "--ulysses", 2, "--compile", "--verify", env=os.environ)
     assert done.returncode == 0, done.stderr
     assert "backend hopper, compiled" in done.stdout and "Verified." in done.stdout
     assert "without a CUDA graph" not in done.stderr
@@ -108,7 +106,8 @@ def test_the_built_in_model_draws_its_prompt(prompt):
     ],
 )
 def test_bad_input_gives_one_message(tmp_path, arguments, message):
-    done = python(tmp_path, *GENERATE, *arguments)
+    # The last case makes every import, so in a new interpreter it shows that they print nothing.
+    done = generate(tmp_path, *arguments, fresh="--width" in arguments)
     assert done.returncode == 1
     assert done.stderr.startswith(f"Error: {message}") and done.stderr.count("\n") == 1
     assert not list(tmp_path.iterdir())
@@ -150,7 +149,7 @@ def test_a_video_pipeline(tmp_path):
     pytest.importorskip("imageio_ffmpeg")
     tiny_wan().save_pretrained(tmp_path / "model")
     sizes = ["--frames", 5, "--height", 16, "--width", 48, "--steps", 2]
-    done = python(tmp_path, *GENERATE, "model", "--verify", *sizes)
+    done = generate(tmp_path, "model", "--verify", *sizes)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Saved ringlet.mp4") and done.stdout.endswith("Verified.\n")
     settings = {"num_frames": 5, "height": 16, "width": 48, "num_inference_steps": 2}

@@ -1,8 +1,5 @@
 """What stays flat, balanced or skipped as the degree grows."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given
@@ -14,6 +11,7 @@ from ringlet.parallel.placement import runs_by_rank
 from ringlet.parallel.schedule import make_schedule
 from tests.support import oracle
 from tests.support.cases import ALL_BACKENDS, Case, combine, each_option, noise, on
+from tests.support.commands import python
 from tests.support.threads import simulate
 from tests.support.watching import watching_attention
 
@@ -83,8 +81,9 @@ def test_a_ranks_peak_memory_is_flat_in_the_ring_degree():
         "from benchmarks.peak_memory import ring_peaks\n"
         "for degree in (2, 4, 8): print(*ring_peaks(degree, 1024, 2, 'cpu'))"
     )
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    two, four, eight = ([float(x) for x in line.split()] for line in printed.splitlines())
+    done = python("-c", program)
+    assert done.returncode == 0, done.stderr
+    two, four, eight = ([float(x) for x in line.split()] for line in done.stdout.splitlines())
     assert eight == four
     block = 2 * 1024 * 2 * 128 * 4 / 2**20  # K and V. A ring of 2 receives only one.
     assert eight[0] - two[0] == pytest.approx(block, abs=0.01)

@@ -1,11 +1,39 @@
-"""A memory checker for Triton's interpreter, which would otherwise write anywhere."""
+"""Triton's interpreter, with less overhead and with a memory checker."""
 
 import contextlib
+import dataclasses
+import importlib.util
+import os
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+
+
+def trim_interpreter():
+    """Spare it two kinds of work that have no effect, and that take most of its time."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    # It repeats all integer arithmetic in 64 bits, for an assertion that only `debug` turns on.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches the whole language at every call of a helper, though that lasts for the launch.
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_unpatched(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_unpatched, patch_once
 
 
 @contextlib.contextmanager

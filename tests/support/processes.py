@@ -1,5 +1,6 @@
 """Real ranks: processes that run functions on request, over gloo, or over NCCL on one GPU."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,7 +12,23 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-_IMPORTS = ["ringlet.diffusers", "diffusers.pipelines.flux.pipeline_flux", "peft", "pytest"]
+from tests.support.interpreter import trim_interpreter
+
+# Ringlet isn't among them, so that a script which forgets to import a part of it still fails.
+_IMPORTS = [
+    "diffusers.pipelines.flux.pipeline_flux",
+    "peft",
+    "pytest",
+    "torch._inductor.compile_fx",
+    "torch.distributed.run",
+]
+
+
+def preloaded():
+    """A fork spares each process the imports, but mustn't follow any use of CUDA."""
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload(_IMPORTS)
+    return context
 
 
 def sharing_one_gpu(rank):
@@ -19,7 +36,15 @@ def sharing_one_gpu(rank):
     return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
+def collect_less():
+    """The libraries' objects never die, and each full collection would visit all of them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def _serve(rank, size, device, store, timeout, pipe):
+    collect_less()
+    trim_interpreter()
     torch.set_num_threads(1)
     os.environ.update(sharing_one_gpu(rank), GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group(
@@ -42,11 +67,7 @@ def _serve(rank, size, device, store, timeout, pipe):
 
 class Ranks:
     def __init__(self, size, device="cpu", timeout=120):
-        # A fork spares each rank the imports, but mustn't follow any use of CUDA.
-        context = multiprocessing.get_context(
-            "spawn" if torch.cuda.is_available() else "forkserver"
-        )
-        context.set_forkserver_preload(_IMPORTS)
+        context = preloaded()
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes, self.closed = [], [], False
         for rank in range(size):
