@@ -221,3 +221,51 @@ def test_a_capture_runs_the_kernel_that_was_warmed_up(side_stream, backend):
     graph.replay()
     assert warmed == captured == backend
     torch.testing.assert_close(gradients, expected, rtol=0.02, atol=0.01)  # dQ has atomics.
+
+
+@pytest.mark.parametrize("place", [on("cpu"), on("hopper"), on("torch_flash")])
+@pytest.mark.parametrize("is_view", [False, True])
+def test_heads_first_input_reaches_the_kernel_as_it_is(place, is_view):
+    def heads_first(tokens, heads, seed):
+        x = noise(2, tokens, heads, 64, seed=seed).to(place["device"], place["dtype"])
+        return x.transpose(1, 2) if is_view else x.transpose(1, 2).contiguous()
+
+    # With as many tokens as heads, only the layout tells the two apart.
+    for queries, keys in [(4, 4), (130, 130), (70, 130), (1, 700), (1, 701), (1, 900)]:
+        qkv = heads_first(queries, 4, 0), heads_first(keys, 2, 1), heads_first(keys, 2, 2)
+        by_token = [x.transpose(1, 2) for x in qkv]
+        for causal in (False, True):
+            options = {"causal": causal, "backend": place["backend"]}
+            with watching_attention() as plans:
+                out = ringlet.attention(*qkv, layout="bhsd", **options)
+            assert plans[0].heads_first_launcher or (causal and 1 < queries < keys)
+            assert (out.transpose(1, 2) if is_view else out).is_contiguous()
+            assert_accurate(out.transpose(1, 2), *by_token, causal=causal)
+            assert_accurate(ringlet.attention(*by_token, **options), *by_token, causal=causal)
+            misaligned = [
+                x.new_empty(x.numel() + 1)[1:].as_strided(x.shape, x.stride()) for x in qkv
+            ]
+            for again in (qkv, map(torch.Tensor.copy_, misaligned, qkv)):
+                assert ringlet.attention(*again, layout="bhsd", **options).equal(out)
+
+
+@pytest.mark.parametrize("place", [on("cpu"), on("hopper"), on("torch_flash")])
+@pytest.mark.parametrize(("queries", "keys"), [(90, 90), (90, 40), (40, 90)])
+def test_torchs_signature_trains_on_heads_first_input(place, queries, keys):
+    def results(attend, dtype):
+        shapes = [(2, 4, queries, 64), (2, 2, keys, 64), (2, 2, keys, 64), (2, 4, queries, 64)]
+        given = [noise(*shape, seed=n).to(place["dtype"]) for n, shape in enumerate(shapes)]
+        *qkv, dout = (x.to(place["device"], dtype).requires_grad_() for x in given)
+        with ringlet.use_backend(place["backend"]):
+            out = attend(*qkv, is_causal=True, enable_gqa=True)
+        return out.detach(), *torch.autograd.grad(out, qkv, dout)
+
+    def plain(q, k, v, **_):
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        shown = torch.ones(queries, keys, device=q.device).tril().bool()
+        return (q @ k.mT / 8).masked_fill(~shown, -torch.inf).softmax(3) @ v
+
+    found = results(ringlet.scaled_dot_product_attention, place["dtype"])
+    expected = results(plain, torch.float64), results(plain, place["dtype"])
+    for each in zip(found, *expected, strict=True):
+        oracle.assert_accurate(*each)

@@ -27,6 +27,7 @@ FEATURES = {
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 Launcher = Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor, Tensor]]
+HeadsFirstLauncher = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Backend(ABC):
@@ -84,6 +85,13 @@ class Backend(ABC):
         Each plan has its own, so it may keep what it has worked out from the first call.
         """
         return self.forward
+
+    def heads_first_launcher(self, problem: Problem, call: Call) -> HeadsFirstLauncher | None:
+        """The same for [batch, heads, tokens, size], if that is quicker: see Note [Heads first].
+
+        It returns the output alone, in q's dtype and in `call.memory_order`.
+        """
+        return None
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call

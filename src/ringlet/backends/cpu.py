@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..common.memory import conform_heads_first
 from ..kernels.common.call import Call
-from .contract import Backend, Gradients, heads_first, why_not_value_size
+from .contract import Backend, Gradients, HeadsFirstLauncher, heads_first, why_not_value_size
 from .problem import Problem
 
 
@@ -31,6 +32,17 @@ class Cpu(Backend):
             lse = lse.masked_fill(seen[:, None] == 0, -torch.inf)
         return out.transpose(1, 2), lse
 
+    def heads_first_launcher(self, problem: Problem, call: Call) -> HeadsFirstLauncher:
+        def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, scale = _prescale(q, call)
+            q, k, v = _with_dense_rows(q, k, v)
+            out, _ = torch._scaled_dot_product_flash_attention_for_cpu(
+                q, k, v, 0.0, call.causal, scale=scale
+            )
+            return conform_heads_first(out, call.memory_order)
+
+        return launch
+
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
@@ -49,8 +61,12 @@ def _prescale(q: Tensor, call: Call) -> tuple[Tensor, float]:
 
 
 def _arguments(*tensors: Tensor) -> list[Tensor]:
+    return heads_first(*_with_dense_rows(*tensors))
+
+
+def _with_dense_rows(*tensors: Tensor) -> list[Tensor]:
     # With any other last stride, the kernel returns wrong numbers and no error.
-    return heads_first(*(x if x.stride(3) == 1 else x.contiguous() for x in tensors))
+    return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
 def _hide_keys(k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -13,6 +13,7 @@ from ..masks.band import Block
 from .contract import (
     FEATURES,
     Gradients,
+    HeadsFirstLauncher,
     Launcher,
     MergingBackend,
     why_no_nvidia_gpu,
@@ -67,6 +68,10 @@ class Hopper(MergingBackend):
 
     def launcher_of_plan(self) -> Launcher:
         return _host().launcher_of_plan()
+
+    def heads_first_launcher(self, problem: Problem, call: Call) -> HeadsFirstLauncher:
+        launch = _host().launcher_of_plan(is_heads_first=True)
+        return lambda q, k, v: launch(q, k, v, call)[0]
 
     def forward_with_sinks(
         self, q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor

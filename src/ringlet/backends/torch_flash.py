@@ -1,16 +1,18 @@
 """The FlashAttention 2 that ships inside PyTorch."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..common.memory import aligned
+from ..common.memory import aligned, conform_heads_first
 from ..kernels.common.call import Call
 from ..masks.band import Block
 from .contract import (
     Backend,
     Gradients,
+    HeadsFirstLauncher,
     why_no_nvidia_gpu,
     why_not_ampere,
     why_not_deterministic,
@@ -20,6 +22,7 @@ from .contract import (
 from .problem import Problem
 
 _forward = torch.ops.aten._flash_attention_forward.default
+_forward_heads_first = torch._scaled_dot_product_flash_attention
 
 
 class TorchFlash(Backend):
@@ -52,6 +55,26 @@ class TorchFlash(Backend):
         positional, named = _options(q, k, call)
         results = _forward(aligned(q), aligned(k), aligned(v), *positional, False, **named)
         return results[0], results[1]
+
+    def heads_first_launcher(self, problem: Problem, call: Call) -> HeadsFirstLauncher | None:
+        if call.lo is not None or call.hi not in (None, problem.keys - problem.queries):
+            return None  # This op takes no window.
+        scale, order, is_causal = call.scale, call.memory_order, call.hi is not None
+        needs_no_copy = None  # the last strides with which neither input nor output did
+
+        def launch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            nonlocal needs_no_copy
+            strides = q.stride(), k.stride(), v.stride()
+            if strides == needs_no_copy and not (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15:
+                return _forward_heads_first(q, k, v, 0.0, is_causal, scale=scale)[0]
+            given = aligned(q), aligned(k), aligned(v)
+            out = _forward_heads_first(*given, 0.0, is_causal, scale=scale)[0]
+            result = conform_heads_first(out, order)
+            if result.stride() == out.stride() and all(map(operator.is_, given, (q, k, v))):
+                needs_no_copy = strides
+            return result
+
+        return launch
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call

@@ -82,3 +82,12 @@ def take(x: Tensor, dim: int, runs: Iterable[range]) -> Tensor:
 def broadcast_part(x: Tensor, dim: int, indices: range) -> Tensor:
     """Like `part`, for a tensor that may be broadcast along `dim`."""
     return x if x.shape[dim] == 1 else part(x, dim, indices)
+
+
+def conform_heads_first(x: Tensor, order: str) -> Tensor:
+    """`conform` for [batch, heads, tokens, size]. It makes no view of what is right already."""
+    batch, heads, tokens, size = x.shape
+    by_batch, by_token, by_head, _ = strides_in(order, (batch, tokens, heads, size))
+    if x.stride() == (by_batch, by_head, by_token, 1):
+        return x
+    return conform(x.transpose(1, 2), order, x.dtype).transpose(1, 2)

@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     backend: str = "auto"
     has_max_seqlen: bool = False
     top_left: bool = False  # `causal` is aligned as torch's `is_causal` is
+    memory_order: str = ""  # of the output. By default it follows q's.
 
 
 class _Defaults(threading.local):
@@ -70,7 +71,7 @@ def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tup
         type(v), v.dtype, v.device, v.ndim,
         others,
         None if sharding is None else _sharding(sharding),
-        settings[0] == "bhsd" and _is_transposed(q),
+        settings[0] == "bhsd" and not settings[-1] and _is_transposed(q),
         needs_gradient and 1 + _is_on_default_stream(q),
         torch._C._get_deterministic_algorithms(),
         defaults.backend,
@@ -121,6 +122,7 @@ def parse_options(given: Inputs, settings: Settings, sharding: Any, is_eager: bo
     shards = _UNSHARDED if sharding is None else _sharding(sharding)
     only_output = not (settings.return_lse or shards[0]) and given.sinks is None
     left, right = (None, None) if window is None else _window(window)
+    is_by_token = layout == "thd" or (layout == "bhsd" and _is_transposed(q))
     return Options(
         scale,
         causal,
@@ -132,7 +134,7 @@ def parse_options(given: Inputs, settings: Settings, sharding: Any, is_eager: bo
         quantize_mode(quantize) if quantize else "",
         settings.deterministic or torch.are_deterministic_algorithms_enabled(),
         cu_seqlens_k is None or cu_seqlens_q is cu_seqlens_k,
-        "bshd" if layout == "thd" or (layout == "bhsd" and _is_transposed(q)) else layout,
+        settings.memory_order or ("bshd" if is_by_token else layout),
         settings.return_lse,
         requires_grad,
         needs_gradient(given.mask),
@@ -140,6 +142,13 @@ def parse_options(given: Inputs, settings: Settings, sharding: Any, is_eager: bo
         default_backend() if settings.backend == "auto" else settings.backend,
         *shards,
     )
+
+
+def needs_only_transposing(given: Inputs, settings: Settings) -> bool:
+    """Whether it is q, k and v alone, in "bhsd", and `as_inputs` would change none of them."""
+    is_positive = settings.scale is None or settings.scale > 0
+    is_alone = all([x is None for x in given[3:]]) and not settings.dropout_p
+    return settings.layout == "bhsd" and is_positive and is_alone
 
 
 def as_inputs(given: Inputs, settings: Settings) -> Inputs:

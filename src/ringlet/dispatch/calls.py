@@ -88,11 +88,9 @@ def attention(
     settings = (
         layout, scale, bool(causal), tuple(window) if type(window) is list else window, softcap,
         dropout_p, quantize, bool(deterministic), bool(return_lse), backend,
-        not max_seqlen_q is max_seqlen_k is None, False,
+        not max_seqlen_q is max_seqlen_k is None, False, "",
     )  # fmt: skip
     out, lse = run(given, settings, sharding)
-    if layout != "bshd":
-        out = out.squeeze(0) if layout == "thd" else swap_layout(out, layout)
     if not return_lse:
         return out
     return out, (lse.squeeze(0) if layout == "thd" else lse).float()
@@ -101,21 +99,34 @@ def attention(
 def run(given: Inputs, settings: tuple[Any, ...], sharding: Any = None) -> tuple[Tensor, Any]:
     """The way of every call: find its prepared call, and run that in the shell that it needs.
 
-    `settings` has the fields of `Settings`. The output is [batch, tokens, heads, size], whatever
-    the layout of the input.
+    `settings` has the fields of `Settings`. The output has the layout of the input.
+
+    Note [Heads first]
+    Models pass [batch, heads, tokens, size], and the executor reads [batch, tokens, heads, size].
+    Inside a model, each transposed view costs the host several microseconds, and in training an
+    autograd node too. So if the whole plan is one launch, that launch gets the tensors as they are.
     """
     if torch._C._is_any_autocast_enabled():
         given = autocast(given)
     if is_traced():
         options = parse_options(given, named := Settings(*settings), sharding, is_eager=False)
-        return custom_ops.attend(as_inputs(given, named), options)
-    prepared, inputs = find_prepared_call(given, settings, sharding)
-    if not prepared.has_plain_tensors:
-        return custom_ops.attend(inputs, prepared.options)
-    plan = prepared.plan(inputs)
-    if plan.needs_autograd_function:
-        return EagerAttention.apply(plan, *inputs)
-    return executor.forward(plan, inputs)
+        out, lse = custom_ops.attend(as_inputs(given, named), options)
+    else:
+        prepared, inputs, is_heads_first = find_prepared_call(given, settings, sharding)
+        plan = None
+        if is_heads_first:
+            if launch := (plan := prepared.plan(inputs, True)).heads_first_launcher:
+                return launch(inputs[0], inputs[1], inputs[2]), None
+            inputs = inputs.transposed()
+        if not prepared.has_plain_tensors:
+            out, lse = custom_ops.attend(inputs, prepared.options)
+        elif (plan := plan or prepared.plan(inputs)).needs_autograd_function:
+            out, lse = EagerAttention.apply(plan, *inputs)
+        else:
+            out, lse = executor.forward(plan, inputs)
+    if (layout := settings[0]) == "bshd":
+        return out, lse
+    return out.squeeze(0) if layout == "thd" else swap_layout(out, layout), lse
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:

@@ -25,29 +25,36 @@ from ..parallel.mesh import MESHES
 from ..parallel.placement import count
 from ..parallel.sharding import shard_fault
 from ..quantization import FP8
-from .arguments import Settings, as_inputs, parse_options, signature_of
+from .arguments import Settings, as_inputs, needs_only_transposing, parse_options, signature_of
 from .checks import Kind, check_kinds, check_other_shapes, check_qkv_shapes
 
-# With each goes its settings, or None if its tensors are `Inputs` as they are given.
-_by_signature: Memo[Any, tuple["PreparedCall", Settings | None]] = Memo()
+# With each go the settings for `as_inputs`, unless that can be left out, and `is_heads_first`.
+_by_signature: Memo[Any, tuple["PreparedCall", Settings | None, bool]] = Memo()
 
 
 def find_prepared_call(
     given: Inputs, settings: tuple[Any, ...], sharding: Any
-) -> tuple["PreparedCall", Inputs]:
-    """For an eager call, from its arguments as they were given."""
+) -> tuple["PreparedCall", Inputs, bool]:
+    """For an eager call, from its arguments as they were given.
+
+    The flag says that the inputs are still to be transposed: see Note [Heads first].
+    """
     signature: Any
     try:
         found = _by_signature.get(signature := signature_of(given, settings, sharding))
     except (AttributeError, TypeError, IndexError):  # Most likely, `parse_options` will say why.
         signature = found = None
     if found:
-        return found[0], as_inputs(given, found[1]) if found[1] else given
+        return found[0], as_inputs(given, found[1]) if found[1] else given, found[2]
     options = parse_options(given, named := Settings(*settings), sharding, is_eager=True)
     prepared = prepare(inputs := as_inputs(given, named), options)
+    is_heads_first = prepared.has_plain_tensors and needs_only_transposing(given, named)
+    inputs = given if is_heads_first else inputs
     if signature:
-        _by_signature.keep(signature, (prepared, None if inputs is given else named))
-    return prepared, inputs
+        _by_signature.keep(
+            signature, (prepared, None if inputs is given else named, is_heads_first)
+        )
+    return prepared, inputs, is_heads_first
 
 
 def prepare(inputs: Inputs, options: Options) -> "PreparedCall":
@@ -77,22 +84,31 @@ class PreparedCall:
         self._has_others = len(given) > 3
         self._most_open_keys = _most_open_keys(given, options, self._backend_name)
 
-    def plan(self, inputs: Inputs) -> Plan:
+    def plan(self, inputs: Inputs, is_heads_first: bool = False) -> Plan:
         """The plan for these shapes.
 
         Note [Open key length]
         If every query sees every key, the plan is one kernel call whose options hold no length. It
         then serves all keys up to the next power of two, and the kernel reads their number from k.
         """
-        q_shape, others = inputs[0].shape, None
+        q_batch, queries, heads, q_size = inputs[0].shape
         k_batch, keys, k_heads, head_size = inputs[1].shape
         v_batch, values, v_heads, value_size = inputs[2].shape
-        is_open = 0 < keys == values <= self._most_open_keys[q_shape[1] == 1]
+        if is_heads_first:
+            queries, keys, values, heads, k_heads, v_heads = (
+                heads, k_heads, v_heads, queries, keys, values,
+            )  # fmt: skip
+        is_open, others = 0 < keys == values <= self._most_open_keys[queries == 1], None
         if self._has_others and not (is_open and inputs[5].shape == (k_batch, keys)):  # type: ignore[union-attr]
             is_open, others = False, tuple([x if x is None else x.shape for x in inputs[3:]])
         lengths = (keys - 1).bit_length() if is_open else (keys, values)
-        shapes = q_shape, lengths, k_batch, k_heads, head_size, v_batch, v_heads, value_size, others
-        return self._plans.get(shapes) or self._make_plan(inputs, shapes)
+        shapes = (
+            q_batch, queries, heads, q_size, lengths,
+            k_batch, k_heads, head_size, v_batch, v_heads, value_size, others,
+        )  # fmt: skip
+        return self._plans.get(shapes) or self._make_plan(
+            inputs.transposed() if is_heads_first else inputs, shapes
+        )
 
     def describe(self, inputs: Inputs) -> tuple[Problem, Block | None]:
         """Check the shapes. Return the call's description, and a block with all that it sees."""

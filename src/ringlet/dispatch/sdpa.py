@@ -34,17 +34,21 @@ def scaled_dot_product_attention(
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask is a {type(attn_mask).__name__}. Pass a tensor.")
 
-    usual = query.dim() == key.dim() == value.dim() == 4 and key.shape[:2] == value.shape[:2]
-    leading = None
-    if not (usual and query.shape[:2] == key.shape[:2]):
+    of_q, of_k, of_v, leading = query.shape, key.shape, value.shape, None
+    is_usual = len(of_q) == len(of_k) == len(of_v) == 4 and of_q[0] == of_k[0] == of_v[0]
+    if not (is_usual and of_k[1] == of_v[1] and _are_grouped(of_q[1], of_k[1], enable_gqa)):
         leading, (query, key, value) = _broadcast(query, key, value, enable_gqa)
         if attn_mask is not None and attn_mask.dim() > 3:
             attn_mask = _one_batch(attn_mask, leading[:-1], attn_mask.shape[-3])
-    mask, key_mask = as_key_mask(attn_mask, key.shape[2])
+    mask, key_mask = as_key_mask(attn_mask, of_k[-2])
     given = Inputs(query, key, value, mask, key_mask=key_mask)
     settings = Settings("bhsd", scale, bool(is_causal), dropout_p=dropout_p, top_left=True)
-    out = run(given, settings)[0].transpose(1, 2)
+    out = run(given, settings)[0]
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def _are_grouped(heads: int, kv_heads: int, enable_gqa: bool) -> bool:
+    return heads == kv_heads or (enable_gqa and kv_heads > 0 and heads % kv_heads == 0)
 
 
 def as_key_mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Tensor | None]:

@@ -24,6 +24,10 @@ class Inputs(NamedTuple):
     v_descale: Tensor | None = None
     seed: Tensor | None = None
 
+    def transposed(self) -> "Inputs":
+        """From q, k and v alone, as [batch, heads, tokens, size]."""
+        return Inputs(self.q.transpose(1, 2), self.k.transpose(1, 2), self.v.transpose(1, 2))
+
 
 class Options(NamedTuple):
     """The rest of a call, in types that a custom op can take."""

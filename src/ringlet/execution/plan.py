@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.contract import Backend, Launcher, MergingBackend, accepted_by
+from ..backends.contract import Backend, HeadsFirstLauncher, Launcher, MergingBackend, accepted_by
 from ..backends.problem import Problem
 from ..common.host_time import replaced
 from ..kernels.common.call import Call
@@ -53,6 +53,7 @@ class Plan:
     has_tensor_options: bool  # a mask, packing or dropout, to be cut to each block
     is_one_block: bool  # one kernel call has all of this rank's queries and keys
     launcher: Launcher | None  # of that call, if nothing is merged with it or dequantized
+    heads_first_launcher: HeadsFirstLauncher | None  # if that call's output is all there is to do
     results_conform: bool  # the launcher's have the dtype and the memory order that are wanted
     keeps_lse: bool
     needs_autograd_function: bool
@@ -139,6 +140,11 @@ def make_plan(
     # Gradients can be left to torch's own formula for the kernel, which takes no Python.
     is_left_to_torch = backend.has_autograd and is_direct and mesh.size == 1
     is_left_to_torch &= not (options.return_lse or may_have_empty_rows)
+    needs_function = options.requires_grad and not is_left_to_torch
+    is_bare = is_direct and mesh.size == 1 and len(given) == 3
+    bare_launcher = None
+    if is_bare and not (options.return_lse or needs_function):
+        bare_launcher = backend.heads_first_launcher(problem, calls[0][0].call)
     plan = Plan(
         *(options, problem, mesh, backend, schedule, calls, heads, kv_heads, keys[mesh.rank]),
         scale=common.scale,
@@ -150,9 +156,10 @@ def make_plan(
         or (mesh.size > 1 and any(each.is_table for step in calls for each in step)),
         is_one_block=is_one_block,
         launcher=backend.launcher_of_plan() if is_direct else None,
+        heads_first_launcher=bare_launcher,
         results_conform=is_direct and mesh.size == 1 and isinstance(backend, MergingBackend),
         keeps_lse=options.keeps_lse,
-        needs_autograd_function=options.requires_grad and not is_left_to_torch,
+        needs_autograd_function=needs_function,
         may_have_empty_rows=may_have_empty_rows,
         sums_gradients=sums_gradients,
         spare_sms_in_ring=spare,

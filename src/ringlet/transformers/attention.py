@@ -46,7 +46,6 @@ def attend(
             )
     # A module's `getattr` takes microseconds to find nothing.
     backend, quantize = module.__dict__.get("_ringlet_backend", ("auto", False))
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     mask, sharding = attention_mask, None
     if ringlet_shards is not None:
         mask, sharding = ringlet_shards.causal or mask, ringlet_shards.sharding
@@ -57,17 +56,29 @@ def attend(
         key_mask, documents = mask.key_mask, mask.documents if documents is None else documents
     elif mask is not None:
         dense, documents = mask, None
-    elif q.shape[1] > 1:  # As for torch's attention: a window would have made a mask.
+    elif (
+        queries := query.shape[2]
+    ) > 1:  # As for torch's attention: a window would have made a mask.
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-        if causal:  # A static cache's other keys are still to come.
-            k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+        if causal and key.shape[2] > queries:  # A static cache's other keys are still to come.
+            key, value = key[:, :, :queries], value[:, :, :queries]
 
-    layout = "bshd" if documents is None else "thd"
+    layout = "bhsd" if documents is None else "thd"
     settings = Settings(
-        layout, scaling, causal, window, softcap, dropout, quantize, False, False, backend
+        layout,
+        scaling,
+        causal,
+        window,
+        softcap,
+        dropout,
+        quantize,
+        backend=backend,
+        memory_order="bshd",
     )
     if documents is None:
-        return run(Inputs(q, k, v, dense, s_aux, key_mask), settings, sharding)[0], None
+        given = Inputs(query, key, value, dense, s_aux, key_mask)
+        return run(given, settings, sharding)[0].transpose(1, 2), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if sharding is not None:  # Each row is a stream, and the rows are laid end to end.
         sharding = Sharding(sharding._mesh, (sharding.length,) * len(q), sharding.order)
     packed = Inputs(
@@ -79,4 +90,4 @@ def attend(
         cu_seqlens_q=documents,
         cu_seqlens_k=None if q.shape[1] == k.shape[1] else others.get("cu_seq_lens_k"),
     )
-    return run(packed, settings, sharding)[0][0].unflatten(0, q.shape[:2]), None
+    return run(packed, settings, sharding)[0].unflatten(0, q.shape[:2]), None

@@ -27,7 +27,7 @@ _KEYS_IN_BLOCK = 64
 _MOST_ADDRESSES = 256  # A model has a few for each layer.
 _launches: Memo[Any, "_Launch"] = Memo()
 # A number of keys, the `Sizes` if that fixes them, and tensor maps by addresses and strides.
-_AtLength = tuple[int, Sizes | None, dict[Any, tuple[Any, ...]]]
+_AtLength = tuple[int, Sizes | None, Memo[Any, tuple[Any, ...]]]
 
 
 class Earlier(NamedTuple):
@@ -44,19 +44,23 @@ def forward(
     return _launch_for(q, v, call, earlier).run(q, k, v, call, earlier)
 
 
-def launcher_of_plan() -> Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor, Tensor]]:
+def launcher_of_plan(
+    is_heads_first: bool = False,
+) -> Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor, Tensor]]:
     """See `Backend.launcher_of_plan`. It finds its launch by the number of keys alone."""
     launches: dict[int, _Launch] = {}
 
     def launch(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        blocks = -(-k.shape[1] // _KEYS_IN_BLOCK)
+        blocks = -(-k.shape[1 + is_heads_first] // _KEYS_IN_BLOCK)
         if blocks not in launches:
             shorter = launches.get(blocks - 1)
             if shorter and shorter.suits_more_keys:
                 launches[blocks] = shorter
+            elif is_heads_first:
+                launches[blocks] = _launch_for(q.transpose(1, 2), v.transpose(1, 2), call, None)
             else:
                 launches[blocks] = _launch_for(q, v, call, None)
-        return launches[blocks].run(q, k, v, call, None)
+        return launches[blocks].run(q, k, v, call, None, is_heads_first)
 
     return launch
 
@@ -88,11 +92,12 @@ class _Launch:
         head_size -= TAIL * (q.dtype == torch.int8)  # TMA sees the values alone.
         self.kv_heads, self.value_size = kv_heads, value_size
         self.q_maps: Memo[Any, tuple[Any, ...]] = Memo(_MOST_ADDRESSES)
-        self.latest: _AtLength = -1, None, {}
+        self.latest: _AtLength = -1, None, Memo()
         merges_out = earlier is not None and earlier.out is not None
         out_dtype = torch.float32 if call.partial or merges_out else v.dtype
         shape = batch, queries, heads, value_size
         self.out_layout = shape, strides_in(call.memory_order, shape), out_dtype
+        self.heads_first_layout = *map(_transposed, self.out_layout[:2]), out_dtype
         self.lse_layout = (batch, heads, queries), (heads * queries, queries, 1), torch.float32
 
         # With one query, the heads of a GQA group become the rows of one tile.
@@ -178,21 +183,28 @@ class _Launch:
         return words
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        call: Call,
+        earlier: Earlier | None,
+        is_heads_first: bool = False,
     ) -> tuple[Tensor, Tensor]:
         if self.device != torch._C._cuda_getDevice():
             with torch.cuda.device(self.device):
-                return self.run(q, k, v, call, earlier)
-        latest = self.latest
-        keys, sizes, known = latest if latest[0] == k.shape[1] else self._at_new_length(call, v)
-        operands = q.data_ptr(), k.data_ptr(), v.data_ptr(), q.stride(), k.stride(), v.stride()
+                return self.run(q, k, v, call, earlier, is_heads_first)
+        latest, keys = self.latest, k.shape[1 + is_heads_first]
+        _, sizes, known = latest if latest[0] == keys else self._at_new_length(call, keys)
+        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        operands = addresses, q.stride(), k.stride(), v.stride(), is_heads_first
         try:
-            tensor_maps = known.get(operands) or self._encode(keys, operands, known)
+            tensor_maps = known.get(operands) or known.keep(operands, self._encode(keys, *operands))
         except UnalignedError:
             q, k, v = map(arguments.for_tma, (q, k, v))
-            return self.run(q, k, v, call, earlier)
+            return self.run(q, k, v, call, earlier, is_heads_first)
 
-        sizes = sizes or sizes_of(self.q_shape, v.shape, call, by_keys=False)
+        sizes = sizes or self._sizes(call, keys)
         extras = self.extras
         if self.has_tensors:
             extras = arguments.with_tensors(extras, call, sizes, self.variant)
@@ -200,7 +212,8 @@ class _Launch:
             out = earlier.out
             out_fields = *geometry(out.stride(), self.value_size), extras.rescale
         else:
-            out, out_fields = arguments.allocate(*self.out_layout), self.out_fields
+            layout = self.heads_first_layout if is_heads_first else self.out_layout
+            out, out_fields = arguments.allocate(*layout), self.out_fields
         workspace_at = 0
         if self.workspace_layout:
             lse = workspace = arguments.allocate(*self.workspace_layout)
@@ -236,28 +249,30 @@ class _Launch:
             )
         return out, lse
 
-    def _at_new_length(self, call: Call, v: Tensor) -> _AtLength:
+    def _sizes(self, call: Call, keys: int) -> Sizes:
+        return sizes_of(self.q_shape, (0, keys, self.kv_heads, 0), call, by_keys=False)
+
+    def _at_new_length(self, call: Call, keys: int) -> _AtLength:
         """A growing cache never returns to a length, so nothing of the last one is kept."""
-        shape, reads_positions = v.shape, self.has_tensors or arguments.is_banded(call)
-        sizes = None if reads_positions else sizes_of(self.q_shape, shape, call, False)
-        latest: _AtLength = shape[1], sizes, {}
+        reads_positions = self.has_tensors or arguments.is_banded(call)
+        sizes = None if reads_positions else self._sizes(call, keys)
+        latest: _AtLength = keys, sizes, Memo(_MOST_ADDRESSES)
         self.latest = latest
         return latest
 
-    def _encode(self, keys: int, operands: Any, known: dict[Any, Any]) -> tuple[Any, ...]:
+    def _encode(
+        self, keys: int, addresses: Any, of_q: Any, of_k: Any, of_v: Any, is_heads_first: bool
+    ) -> tuple[Any, ...]:
         """The TMA descriptors. They hold only addresses and strides, which a loop repeats."""
-        q_at, k_at, v_at, q_strides, k_strides, v_strides = operands
-        batch, _, _, head_size = self.q_shape
+        if is_heads_first:
+            of_q, of_k, of_v = _transposed(of_q), _transposed(of_k), _transposed(of_v)
+        (q_at, k_at, v_at), (batch, _, _, head_size) = addresses, self.q_shape
         kv_heads, encode = self.kv_heads, self.kernel.tensor_map
-        of_q = self.q_maps.get((q_at, q_strides)) or self.q_maps.keep(
-            (q_at, q_strides), encode(0, q_at, self.q_shape, self._row_strides(q_strides))
+        q_map = self.q_maps.get((q_at, of_q)) or self.q_maps.keep(
+            (q_at, of_q), encode(0, q_at, self.q_shape, self._row_strides(of_q))
         )
-        of_k = encode(1, k_at, (batch, keys, kv_heads, head_size), k_strides)
-        of_v = encode(2, v_at, (batch, keys, kv_heads, self.value_size), v_strides)
-        if len(known) >= _MOST_ADDRESSES:
-            known.clear()
-        known[operands] = tensor_maps = of_q + of_k + of_v
-        return tensor_maps
+        k_map = encode(1, k_at, (batch, keys, kv_heads, head_size), of_k)
+        return q_map + k_map + encode(2, v_at, (batch, keys, kv_heads, self.value_size), of_v)
 
     def _row_strides(self, of_q: tuple[int, ...]) -> tuple[int, ...]:
         return (of_q[0], of_q[2], of_q[2] * self.q_shape[1], of_q[3]) if self.packs_gqa else of_q
@@ -274,3 +289,7 @@ class _Launch:
             for x, strides in ((q, self._row_strides(q.stride())), (k, k.stride()))
         ]
         return tuple([(address, *[n // 4 for n in strides[:3]]) for address, strides in tails])
+
+
+def _transposed(x: tuple[int, ...]) -> tuple[int, ...]:
+    return x[0], x[2], x[1], x[3]
