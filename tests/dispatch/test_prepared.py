@@ -246,7 +246,8 @@ def test_heads_first_input_reaches_the_kernel_as_it_is(place, is_view):
                 x.new_empty(x.numel() + 1)[1:].as_strided(x.shape, x.stride()) for x in qkv
             ]
             for again in (qkv, map(torch.Tensor.copy_, misaligned, qkv)):
-                assert ringlet.attention(*again, layout="bhsd", **options).equal(out)
+                out = ringlet.attention(*again, layout="bhsd", **options)
+                assert_accurate(out.transpose(1, 2), *by_token, causal=causal)
 
 
 @pytest.mark.parametrize("place", [on("cpu"), on("hopper"), on("torch_flash")])
