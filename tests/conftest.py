@@ -32,6 +32,11 @@ def pytest_collection():
     gc.disable()  # Collecting imports the libraries, which make many objects and little garbage.
 
 
+def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name != "test_cross_compile.py")
+
+
 def pytest_collection_finish():
     from tests.support.interpreter import trim_interpreter
     from tests.support.processes import collect_less

@@ -123,7 +123,14 @@ def fused_rope_kernel():
     return rope_kernel.norm_and_rope.warmup(*values, grid=(1,), **options)
 
 
-def usage(kernel):
+def barriers_in(cubin):
+    """Their offsets in shared memory. Disassembling takes about a second."""
+    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin])
+    offsets = re.findall(rb"SYNCS\.EXCH\.64 \w+, \[\w+(?:\+(\w+))?\]", code)
+    return sorted(int(offset or b"0", 16) for offset in offsets)
+
+
+def usage(kernel, with_barriers):
     binary = kernel.asm.get("cubin") or kernel.asm["hsaco"]
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     found = {
@@ -137,9 +144,8 @@ def usage(kernel):
             file.flush()
             dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
             report = subprocess.run(dump, capture_output=True, text=True).stdout
-            code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name])
-        barriers = re.findall(rb"SYNCS\.EXCH\.64 \w+, \[\w+(?:\+(\w+))?\]", code)
-        found["barriers"] = sorted(int(offset or b"0", 16) for offset in barriers)
+            if with_barriers:
+                found["barriers"] = barriers_in(file.name)
         found |= {name.lower(): int(n) for name, n in re.findall(r"(REG|STACK):(\d+)", report)}
     return found
 
@@ -148,4 +154,5 @@ if __name__ == "__main__":
     family, target = sys.argv[1:]
     triton.runtime.driver.set_active(AbsentGpu(target))
     for variant, kernel in {"hopper": hopper_kernels, "portable": portable_kernels}[family]():
-        print(json.dumps({"variant": str(variant), **usage(kernel)}), flush=True)
+        found = usage(kernel, with_barriers=str(variant).startswith("Variant"))
+        print(json.dumps({"variant": str(variant), **found}), flush=True)

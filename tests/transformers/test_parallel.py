@@ -1,6 +1,7 @@
 """Decoders on real ranks, against transformers' own attention in one process."""
 
 import functools
+import tempfile
 
 import peft
 import pytest
@@ -61,25 +62,33 @@ def real_text():
     return {"input_ids": ids, "attention_mask": real.long()}, real
 
 
-def smollm_step(given, real, config=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    if config is None:
-        return step(model, given, real)
+def smollm():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+
+
+def parallel_smollm_step(given, real, config, expected_gradients):
+    """Rank 0 returns the gradient's error. Half a gigabyte would take seconds through a pipe."""
+    model = smollm()
     ringlet.enable_parallelism(model, config)
     logits, loss, gradients = step(model, given, real)
     dist.reduce(gradients, 0)
-    return logits, loss, gradients / dist.get_world_size() if dist.get_rank() == 0 else None
+    if dist.get_rank():
+        return logits, loss, None
+    expected = torch.load(expected_gradients, mmap=True)
+    return logits, loss, oracle.relative_error(gradients.div_(dist.get_world_size()), expected)
 
 
 def test_pretrained_smollm2_on_real_text(ranks):
-    logits, loss, gradients = smollm_step(*real_text())
+    logits, loss, gradients = step(smollm(), *real_text())
     assert loss < 5  # It knows English.
-    for size, config in [(2, Config(2, 1)), (2, Config(1, 2)), (3, Config(3, 1))]:
-        results = ranks(size).run(smollm_step, *real_text(), config)
-        for result in results:
-            assert oracle.relative_error(result[0], logits) < 1e-5
-            torch.testing.assert_close(result[1], loss, rtol=0, atol=1e-5)
-        assert oracle.relative_error(results[0][2], gradients) < 1e-4  # through 30 layers
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(gradients, file.name)
+        for size, config in [(2, Config(2, 1)), (2, Config(1, 2)), (3, Config(3, 1))]:
+            results = ranks(size).run(parallel_smollm_step, *real_text(), config, file.name)
+            for result in results:
+                assert oracle.relative_error(result[0], logits) < 1e-5
+                torch.testing.assert_close(result[1], loss, rtol=0, atol=1e-5)
+            assert results[0][2] < 1e-4  # through 30 layers
 
 
 def other_calls(config=None):
