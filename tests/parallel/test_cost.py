@@ -1,13 +1,19 @@
 """The planner."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
-from ringlet.parallel.cost import Choice, Work, cheapest, choices, costs_by_rank
+from ringlet.masks.band import band
+from ringlet.parallel.cost import Choice, Work, _ring_steps, cheapest, choices, costs_by_rank
+from ringlet.parallel.placement import balanced_order, count, runs_by_rank
+from ringlet.parallel.schedule import make_schedule
 from ringlet.parallel.speeds import Topology
 from ringlet.parallel.topology import measure_topology
 from tests.support.cases import noise
@@ -50,6 +56,20 @@ def bytes_sent(work, choice):
 def test_its_bytes_are_those_that_real_ranks_send(ranks, work, choice):
     projected = [cost.sent for cost in costs_by_rank(work, choice, Topology())]
     assert ranks(4).run(bytes_sent, work, choice) == projected
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 300), st.integers(1, 12), st.booleans(), st.none() | st.integers(0, 200))
+def test_it_counts_the_steps_of_each_ranks_schedule(tokens, ring, causal, window):
+    visible = band(tokens, tokens, 0, window, 0 if causal else None)
+    order = balanced_order(ring, causal, window)
+    runs, expected = runs_by_rank((tokens,), order, ring), []
+    for rank in range(ring):
+        schedule = make_schedule(visible, runs, runs, rank, 1)
+        pairs = [sum(each.block.area for each in step.blocks) for step in schedule.steps]
+        sent = [count(runs[rank - hop]) * (schedule.hops[rank - hop] > hop) for hop in range(ring)]
+        expected.append(Counter(zip(pairs, sent, strict=True)))
+    assert list(_ring_steps(visible, order, runs)) == expected
 
 
 @pytest.mark.parametrize(

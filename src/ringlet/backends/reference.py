@@ -96,10 +96,20 @@ class _Tiles:
         hi = len(keys) if self.call.hi is None else self.call.hi
         whole = Block(queries, keys, lo, hi)
         for top in queries[::_TILE]:
-            for left in keys[::_TILE]:
-                block = whole.clip(queries[top : top + _TILE], keys[left : left + _TILE])
+            rows = queries[top : top + _TILE]
+            if not (strip := whole.clip(rows, self._keys_near(rows))):
+                continue
+            for left in strip.keys[::_TILE]:
+                block = strip.clip(rows, keys[left : left + _TILE])
                 if block and not self._known_hidden(block):
                     yield block
+
+    def _keys_near(self, queries: range) -> range:
+        """Those of these queries' packed sequences. Only a CPU can tell without waiting."""
+        if self.key_bounds is None or not self.q.is_cpu:
+            return range(self.k.shape[1])
+        first, stop = part(self.key_bounds, 1, queries)
+        return range(int(first.min()), int(stop.max()))
 
     def _known_hidden(self, block: Block) -> bool:
         if not self.q.is_cpu:  # Reading a mask would stall the device, and break a graph capture.

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..backends.contract import MergingBackend
 from ..common.host_time import replaced
-from ..common.memory import broadcast_part, part, take
+from ..common.memory import broadcast_part, is_capturing, part, take
 from ..kernels.common.call import Descales
 from ..kernels.common.dropout import Dropout, threshold_for
-from ..masks.varlen import Packing
+from ..masks.varlen import Packing, read_sequences
 from .inputs import Inputs
 from .lse_merge import Merge, Sum
-from .plan import BlockCall, Plan
+from .plan import BlockCall, Plan, block_call
 
 
 def calls_of(
@@ -28,7 +28,7 @@ def calls_of(
     if key_mask is not None:
         key_mask = take(key_mask, 1, key_runs) if cuts_keys else key_mask
         key_mask = key_mask.expand(plan.problem.batch, -1) if len(key_mask) == 1 else key_mask
-    for each in plan.calls[step]:
+    for each in _listed(plan, step, inputs):
         call = each.call
         fields: dict[str, Any] = {"packing": _packing_of(plan, step, each, inputs)}
         if key_mask is not None:
@@ -44,6 +44,18 @@ def calls_of(
                 fields[name] = mask
         calls.append(BlockCall(each.queries, each.keys, replaced(call, **fields), each.is_table))
     return calls
+
+
+def _listed(plan: Plan, step: int, inputs: Inputs) -> list[BlockCall]:
+    """The plan's calls, but see Note [Late blocks]."""
+    planned, list_blocks = plan.calls[step], plan.schedule.steps[step].list_blocks
+    if not (list_blocks and planned) or inputs.cu_seqlens_q is None or inputs.cu_seqlens_k is None:
+        return planned
+    keys_of = None  # A graph is replayed on other offsets, so it needs every block.
+    if not is_capturing(plan.problem.device):
+        keys_of = read_sequences(inputs.cu_seqlens_q, inputs.cu_seqlens_k)
+    common = replaced(planned[0].call, partial=True)
+    return [block_call(each, common) for each in list_blocks(keys_of)]
 
 
 def _packing_of(plan: Plan, step: int, block: BlockCall, inputs: Inputs) -> Packing | None:

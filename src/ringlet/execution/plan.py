@@ -14,6 +14,7 @@ from ..backends.problem import Problem
 from ..common.host_time import replaced
 from ..kernels.common.call import Call
 from ..masks.band import Block
+from ..parallel.agreement import Header
 from ..parallel.mesh import Mesh
 from ..parallel.placement import Runs, runs_by_rank, split_heads
 from ..parallel.schedule import LocalBlock, Schedule, make_schedule
@@ -62,6 +63,7 @@ class Plan:
     spare_sms_in_ring: int
     head_groups: list["Plan"] = dataclasses.field(default_factory=list)  # of even Ulysses
     has_read_offsets: bool = False
+    headers: tuple[Header, ...] = ()  # of the forward and the backward, if there are several ranks
 
 
 def shards_of(options: Options, problem: Problem, mesh: Mesh) -> tuple[tuple[Runs, ...], ...]:
@@ -83,6 +85,7 @@ def make_plan(
     backend_reads_8_bits: bool,
 ) -> Plan:
     features, (queries, keys) = problem.features, shards_of(options, problem, mesh)
+    never_waits = backend.takes_tables and problem.device.type != "cpu"
     schedule = make_schedule(
         visible,
         queries,
@@ -93,6 +96,7 @@ def make_plan(
         ordered=options.deterministic,  # It keeps the order of all sums, as one device has them.
         positional=not features.isdisjoint(_PER_TOKEN),
         tables=backend.takes_tables and "mask" not in features and "dropout" not in features,
+        may_read_offsets="packed" in features and not never_waits,
         accepts=accepted_by(backend, problem),
     )
     heads, kv_heads = [range(problem.heads)], [range(problem.kv_heads)]
@@ -132,7 +136,7 @@ def make_plan(
         beside_transfer = replaced(common, spare_multiprocessors=spare)
     for step in schedule.steps:
         call = common if step is schedule.steps[-1] else beside_transfer
-        calls.append([_block_call(each, call) for each in step.blocks])
+        calls.append([block_call(each, call) for each in step.blocks])
 
     dtype = FP8 if problem.fp8 else problem.dtype
     is_direct = is_one_block and not has_sinks and quantized_dtype is None
@@ -169,7 +173,7 @@ def make_plan(
     return plan
 
 
-def _block_call(local: LocalBlock, common: Call) -> BlockCall:
+def block_call(local: LocalBlock, common: Call) -> BlockCall:
     block, query_shift, key_shift, is_table = local
     corner = block.keys.start - block.queries.start
     call = replaced(

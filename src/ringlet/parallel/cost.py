@@ -1,13 +1,25 @@
 """What each choice of degrees costs in one forward: arithmetic on the schedules that would run."""
 
 import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, product
 from typing import NamedTuple
 
-from ..masks.band import band
+from ..masks.band import Block, band
 from . import speeds
-from .placement import balanced_order, count, runs_by_rank, split_heads
-from .schedule import Schedule, make_schedule
+from .placement import (
+    Runs,
+    balanced_order,
+    bounds_of,
+    count,
+    in_order,
+    overlapping,
+    runs_by_rank,
+    split_heads,
+)
+from .schedule import hops_of
 from .speeds import Topology
 
 
@@ -52,6 +64,21 @@ class Cost(NamedTuple):
     seconds: float  # projected, for all layers
 
 
+class _Step(NamedTuple):
+    pairs: int  # of a query and a key that it sees
+    passed_on: int  # tokens of K and V
+
+
+class _Rank(NamedTuple):
+    """All that a rank's cost depends on. Most ranks are like many others."""
+
+    steps: tuple[tuple[_Step, int], ...]  # and how many there are of each
+    pooled: int  # the tokens of its Ulysses group
+    own: int
+    heads: int
+    kv_heads: int
+
+
 def choices(ranks: int) -> list[Choice]:
     rings = [ring for ring in range(1, ranks + 1) if ranks % ring == 0]
     gathering = [Choice(ring, ranks // ring, "allgather") for ring in rings[1:]]
@@ -66,75 +93,112 @@ def cheapest(work: Work, ranks: int, topology: Topology) -> Choice:
 
 @functools.lru_cache(maxsize=256)
 def cost_of(work: Work, choice: Choice, topology: Topology) -> Cost:
-    return Cost._make(map(max, zip(*costs_by_rank(work, choice, topology), strict=True)))
+    return Cost._make(map(max, zip(*set(costs_by_rank(work, choice, topology)), strict=True)))
 
 
 def costs_by_rank(work: Work, choice: Choice, topology: Topology) -> list[Cost]:
-    ranks = choice.ring * choice.ulysses
-    order = balanced_order(choice.ring, work.causal, work.window)
-    runs = runs_by_rank((work.tokens,), order, ranks)
-    visible = band(work.tokens, work.tokens, 0, work.window, 0 if work.causal else None)
-    gathers = choice.rotate_method == "allgather"
-    if ranks <= topology.node_size:
-        topology = topology._replace(between_nodes=topology.inside_node)
-    costs = []
-    for ring_rank in range(choice.ring):
-        schedule = make_schedule(visible, runs, runs, ring_rank, choice.ulysses, allgather=gathers)
-        pairs = [sum(each.block.area for each in step.blocks) for step in schedule.steps]
-        places = range(choice.ulysses)
-        costs += [
-            _cost(work, choice, topology, schedule, pairs, ring_rank, place) for place in places
-        ]
-    return costs
-
-
-def _cost(
-    work: Work,
-    choice: Choice,
-    topology: Topology,
-    schedule: Schedule,
-    pairs: list[int],
-    rank: int,
-    place: int,
-) -> Cost:
-    """Of the rank at `rank` in its ring, and at `place` in its Ulysses group."""
     ring, ulysses, method = choice
+    if ring * ulysses <= topology.node_size:
+        topology = topology._replace(between_nodes=topology.inside_node)
+    order = balanced_order(ring, work.causal, work.window)
+    own = _counts(work.tokens, order, ring * ulysses)
+    pools = runs_by_rank((work.tokens,), order, ring)  # A group's shards join into these.
     heads, kv_heads = (
         list(map(len, side)) for side in split_heads(work.heads, work.kv_heads, ulysses, True)
     )
+    visible = band(work.tokens, work.tokens, 0, work.window, 0 if work.causal else None)
+    assert visible
+    longest, all_heads = max(map(count, pools)), sum(heads) + 2 * sum(kv_heads)
+    steps: Iterator[Counter[_Step]] = _ring_steps(visible, order, pools)
+    if method == "allgather":
+        pairs = (_pairs(visible, runs, (visible.keys,)) for runs in pools)
+        steps = (Counter([_Step(n, (ring - 1) * longest)]) for n in pairs)
+
+    cost = functools.cache(functools.partial(_cost, work, choice, topology, longest, all_heads))
+    costs: list[Cost] = []
+    for runs, counted in zip(pools, steps, strict=True):
+        places = list(zip(own[len(costs) : len(costs) + ulysses], heads, kv_heads, strict=True))
+        common = tuple(sorted(counted.items())), count(runs)
+        by_place = {place: cost(_Rank(*common, *place)) for place in set(places)}
+        costs += map(by_place.__getitem__, places)
+    return costs
+
+
+@functools.lru_cache(maxsize=8)
+def _counts(tokens: int, order: str, ranks: int) -> list[int]:
+    return list(map(count, runs_by_rank((tokens,), order, ranks)))
+
+
+def _pairs(visible: Block, queries: Runs, keys: Runs) -> int:
+    return sum(block.area for both in product(queries, keys) if (block := visible.clip(*both)))
+
+
+def _ring_steps(visible: Block, order: str, pools: Sequence[Runs]) -> Iterator[Counter[_Step]]:
+    """Each ring rank's steps, counted by kind, without visiting all ring x ring of them.
+
+    A few owners hold keys on the edges of a rank's band. Between two of those, owners differ only
+    in the sizes of their runs and in whether their keys travel on, so one stands for all its like.
+    A set of owners is an int, with a bit for each.
+    """
+    ring, (runs, owner_of) = len(pools), in_order(pools)
+    by_sizes: dict[tuple[int, ...], int] = defaultdict(int)
+    ends_here, travelling = [0] * ring, 0
+    for owner, hops in enumerate(hops_of(visible, pools, pools)):
+        bounds = bounds_of([len(visible.keys)], order, owner, ring)
+        by_sizes[tuple(stop - start for start, stop in bounds)] |= 1 << owner
+        ends_here[(owner + hops) % ring] |= 1 << owner
+        travelling |= (owner + hops >= ring) << owner
+    edges = [visible.lo] * visible.hides_earlier_keys + [visible.hi] * visible.hides_later_keys
+    for rank, queries in enumerate(pools):
+        travelling = (travelling | 1 << rank) & ~ends_here[rank]
+        cuts = {0, ring}
+        for rows, edge in product(queries, edges):
+            for index in overlapping(runs, rows.start + edge, rows.stop + edge):
+                cuts |= {owner_of[index], owner_of[index] + 1}
+        steps: Counter[_Step] = Counter()
+        for (first, stop), (sizes, alike) in product(pairwise(sorted(cuts)), by_sizes.items()):
+            if owners := alike & (1 << stop) - (1 << first):
+                pairs = _pairs(visible, queries, pools[owners.bit_length() - 1])
+                steps[_Step(pairs, sum(sizes))] += (owners & travelling).bit_count()
+                steps[_Step(pairs, 0)] += (owners & ~travelling).bit_count()
+        yield +steps
+
+
+def _cost(
+    work: Work, choice: Choice, topology: Topology, longest: int, all_heads: int, rank: _Rank
+) -> Cost:
+    """`longest` is the largest block of keys. `all_heads` counts q's, k's and v's, with copies."""
+    (ring, ulysses, method), (steps, pooled, own, heads, kv_heads) = choice, rank
     per_head = work.batch * work.head_size * work.element_size  # bytes for each token
-    own, pooled = schedule.query_pool.counts[place], count(schedule.query_pool.runs)
-    qkv = [(q + 2 * kv) * per_head for q, kv in zip(heads, kv_heads, strict=True)]
-    out, kv = heads[place] * per_head, 2 * kv_heads[place] * per_head
-    exchanged = own * (sum(qkv) - qkv[place]) + (pooled - own) * out
+    out, kv, qkv = heads * per_head, 2 * kv_heads * per_head, all_heads * per_head
+    exchanged = own * (qkv - out - kv) + (pooled - own) * out
+    rotated = sum(times * step.passed_on for step, times in steps) * kv
 
-    blocks = schedule.all_keys.counts
     if method == "allgather":
-        rotated, held = [(ring - 1) * max(blocks) * kv], (ring + 1) * max(blocks) * kv
+        held = (ring + 1) * longest * kv
     else:
-        owners = [(rank - hop) % ring for hop in range(ring)]
-        rotated = [blocks[x] * kv * (schedule.hops[x] > hop) for hop, x in enumerate(owners)]
         alive = 1 if (ring, ulysses) == (2, 1) else 2  # Its own block is k and v themselves.
-        held = alive * max(blocks) * kv + pooled * out * 4 // work.element_size if ring > 1 else 0
-    memory = pooled * out + held + (ulysses > 1) * (own * sum(qkv) + pooled * qkv[place])
+        held = alive * longest * kv + pooled * out * 4 // work.element_size if ring > 1 else 0
+    memory = pooled * out + held + (ulysses > 1) * (own * qkv + pooled * (out + kv))
 
-    operations = [4 * work.batch * heads[place] * work.head_size * n for n in pairs]
-    computing = [n / speeds.ATTENTION_FLOPS for n in operations]
+    per_pair = 4 * work.batch * heads * work.head_size
+    operations = per_pair * sum(times * step.pairs for step, times in steps)
     if method == "allgather":
-        compute = computing[0] + rotated[0] / topology.between_nodes + speeds.TRANSFER_SECONDS
+        compute = operations / speeds.ATTENTION_FLOPS
+        compute = compute + rotated / topology.between_nodes + speeds.TRANSFER_SECONDS
     else:
         compute = (ring - 1) * speeds.KERNEL_SECONDS
-        for step, size in zip(computing, rotated, strict=True):
-            step, passing = (
-                speeds.beside_transfer(step, size, topology.between_nodes) if size else (step, 0)
-            )
-            compute += max(step, passing and passing + speeds.TRANSFER_SECONDS)
+        for (pairs, passed_on), times in steps:
+            step, passing = per_pair * pairs / speeds.ATTENTION_FLOPS, 0.0
+            if size := passed_on * kv:
+                step, passing = speeds.beside_transfer(step, size, topology.between_nodes)
+            compute += times * max(step, passing and passing + speeds.TRANSFER_SECONDS)
     seconds = compute + speeds.KERNEL_SECONDS
     if ulysses > 1:
         demand, groups = (compute, exchanged, topology.among(ulysses)), 1
         if ring == 1 and work.kv_heads % ulysses == 0:
-            groups = speeds.best_groups(*demand, kv_heads[place])
+            groups = speeds.best_groups(*demand, kv_heads)
         seconds = speeds.ulysses_seconds(*demand, groups)
     seconds += speeds.LAYER_SECONDS if work.parameters else 0
     dense = 2 * work.parameters * work.batch * own / speeds.DENSE_FLOPS
-    return Cost(sum(operations), exchanged + sum(rotated), memory, work.layers * seconds + dense)
+    return Cost(operations, exchanged + rotated, memory, work.layers * seconds + dense)

@@ -1,11 +1,14 @@
 """Which positions and which heads each rank holds. Pure arithmetic: no tensors, no groups."""
 
 import functools
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 Runs = tuple[range, ...]  # positions, in the order in which they are stored
+_START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
 def balanced_order(ring: int, causal: bool, window: int | None) -> str:
@@ -50,6 +53,23 @@ def count(runs: Runs) -> int:
 
 def end_to_end(sizes: Iterable[int]) -> list[range]:
     return [range(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+
+
+def in_order(runs_of_ranks: Sequence[Runs]) -> tuple[list[range], list[int]]:
+    """All ranks' runs, rising, and the rank that holds each."""
+    held = [(run, rank) for rank, runs in enumerate(runs_of_ranks) for run in runs]
+    held.sort(key=lambda each: each[0].start)
+    return [run for run, _ in held], [rank for _, rank in held]
+
+
+def overlapping(runs: Sequence[range], start: int, stop: int) -> range:
+    """The indices of those rising runs that hold any of these positions."""
+    return range(bisect_right(runs, start, key=_STOP), bisect_left(runs, stop, key=_START))
+
+
+def within(runs: Sequence[range], start: int, stop: int) -> range:
+    """The indices of those rising runs that hold no other positions."""
+    return range(bisect_left(runs, start, key=_START), bisect_right(runs, stop, key=_STOP))
 
 
 class Pool(NamedTuple):
