@@ -3,6 +3,7 @@
 import atexit
 import functools
 import logging
+import os
 import warnings
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ..dispatch.arguments import default_backend
+from ..parallel.lockstep import is_parallel
+from ..parallel.replays import recording_host_steps
 from .snapshot import Snapshot
 
 Around = Callable[[nn.Module], AbstractContextManager[Any]]
@@ -94,11 +97,14 @@ class _Graph:
         self._inputs = [x for x in static if isinstance(x, Tensor)]
         args, kwargs = tree_unflatten(static, structure)
         self._graph = torch.cuda.CUDAGraph()
-        mode = torch.cuda.get_sync_debug_mode()
+        device, mode = self._inputs[0].device, torch.cuda.get_sync_debug_mode()
         with (
-            torch.cuda.device(self._inputs[0].device),
+            torch.cuda.device(device),
+            recording_host_steps() as self._host_steps,
             # NCCL's watchdog calls CUDA from a thread of its own.
-            torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"),
+            torch.cuda.graph(
+                self._graph, pool, _stream_on(device), capture_error_mode="thread_local"
+            ),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "Synchronization debug mode")
@@ -113,9 +119,19 @@ class _Graph:
         return self._graph.pool()
 
     def replay(self, leaves: list[Any]) -> Any:
+        for step in self._host_steps.before:
+            step()
         torch._foreach_copy_(self._inputs, [x for x in leaves if isinstance(x, Tensor)])
         self._graph.replay()
+        for step in self._host_steps.after:
+            step()
         return tree_map_only(Tensor, Tensor.clone, self.output)
+
+
+@functools.cache
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    """torch's own stream for captures stays on the first GPU, and records nothing on another."""
+    return torch.cuda.Stream(device)
 
 
 def _why_not_this_call(leaves: list[Any]) -> str | None:
@@ -141,12 +157,17 @@ def _why_not_this_model(model: nn.Module) -> str | None:
     for path, module in model.named_modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in hooks]
-        if not all(
-            home.startswith(("ringlet.diffusers", "ringlet.transformers")) for home in homes
-        ):
+        if not all(home.startswith("ringlet.") for home in homes):
             return f"{path or 'it'} has a hook, which a graph would skip"
         if not has_own_forward(module):
             return f"the forward of {path or 'the model'} is wrapped, as for offloading or caching"
+    if is_parallel(model) and os.environ.get("NCCL_GRAPH_REGISTER") != "0":
+        segments = torch.cuda.memory_snapshot()
+        if any(segment["is_expandable"] for segment in segments):
+            return (
+                "NCCL can hang in a graph when torch's allocator has expandable_segments on. Start "
+                "the program with NCCL_GRAPH_REGISTER=0"
+            )
     return None
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..common.errors import UnsupportedError
+from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import SINGLE_DEVICE, Mesh
-from ..parallel.same_input import check_same_input
 from .checks import check_blocks, check_hooks, check_plan
 from .layers import Layers
 from .plans.model_plan import ModelPlan, parameters_of
@@ -30,6 +30,7 @@ class ModelHooks:
         parents = [path.rpartition(".")[0] or path for path in self.layers.on_shards]
         self._blocks = {path: model.get_submodule(path) for path in parents}
         self._handles: list[Any] = []
+        self._lockstep: Lockstep | None = None
         if parallel:
             check_plan(model, plan)
             check_blocks(model, plan, self._blocks)
@@ -37,12 +38,16 @@ class ModelHooks:
 
     def install(self, mesh: Mesh, member: Any) -> None:
         model: Any = self.model
+        if mesh is not self.streams.mesh:  # Setting a backend needs no word with the peers.
+            self._lockstep = Lockstep(model, mesh)
         self.streams.mesh, self.member = mesh, member
         self.layers.serve(member)
         self._handles = [
             model.register_forward_pre_hook(self._begin, with_kwargs=True),
             model.register_forward_hook(self._end),
         ]
+        if self._lockstep:
+            self._handles.append(self._lockstep.attach(model))
         if self.parallel:
             self.streams.attach(model)
         model._ringlet_hooks = self
@@ -77,21 +82,24 @@ class ModelHooks:
                         "sharded. Leave it out, or run this model on one device."
                     )
             self.streams.attach(model)
-            if self.streams.mesh.size > 1:
-                self._compare_with_peers(given)
+            if self._lockstep and self.streams.mesh.size > 1:
+                self._compare_with_peers(self._lockstep, given)
         self.streams.step = Step({}, take_padding(self.plan, given) if takes_padding else {})
         named = self._parameters[: len(args)]
         return (*[given.pop(name) for name in named], *args[len(named) :]), given
 
-    def _compare_with_peers(self, given: dict[str, Any]) -> None:
-        tensors, carrier = {}, None
+    def _compare_with_peers(self, lockstep: Lockstep, given: dict[str, Any]) -> None:
+        tensors, settings, carrier = {}, {}, None
         for name in [name for name in self._parameters if name in given]:
             leaves = [x for x in tree_leaves(given[name]) if isinstance(x, Tensor)]
+            constants = [x for x in tree_leaves(given[name]) if type(x) in (bool, int, float)]
+            if constants and name != "return_dict":
+                settings[f"the numbers in {name}"] = constants
             for index, x in enumerate(leaves):
                 tensors[f"{name}[{index}]" if index else name] = x
                 carrier = carrier or (name if x.is_floating_point() else None)
         if carrier:
-            verdict = check_same_input(self.streams.mesh, tensors)
+            verdict = lockstep.compare(tensors, settings)
             given[carrier] = tree_map_only(Tensor, lambda x: x * verdict, given[carrier])
 
     def _end(self, model: nn.Module, args: Any, output: Any) -> None:

@@ -112,21 +112,32 @@ def run(given: Inputs, settings: tuple[Any, ...], sharding: Any = None) -> tuple
         options = parse_options(given, named := Settings(*settings), sharding, is_eager=False)
         out, lse = custom_ops.attend(as_inputs(given, named), options)
     else:
-        prepared, inputs, is_heads_first = find_prepared_call(given, settings, sharding)
-        plan = None
-        if is_heads_first:
-            if launch := (plan := prepared.plan(inputs, True)).heads_first_launcher:
+        try:
+            prepared, inputs, is_heads_first = find_prepared_call(given, settings, sharding)
+            plan = prepared.plan(inputs, is_heads_first) if prepared.has_plain_tensors else None
+        except Exception as error:
+            _tell_peers(sharding, error)
+            raise
+        if plan and is_heads_first:
+            if launch := plan.heads_first_launcher:
                 return launch(inputs[0], inputs[1], inputs[2]), None
             inputs = inputs.transposed()
-        if not prepared.has_plain_tensors:
+        if plan is None:
             out, lse = custom_ops.attend(inputs, prepared.options)
-        elif (plan := plan or prepared.plan(inputs)).needs_autograd_function:
+        elif plan.needs_autograd_function:
             out, lse = EagerAttention.apply(plan, *inputs)
         else:
             out, lse = executor.forward(plan, inputs)
     if (layout := settings[0]) == "bshd":
         return out, lse
     return out.squeeze(0) if layout == "thd" else swap_layout(out, layout), lse
+
+
+def _tell_peers(sharding: Any, error: Exception) -> None:
+    """They would wait for this rank, and then take its next call for this one."""
+    sides = sharding if isinstance(sharding, (tuple, list)) else [sharding]
+    if side := next((x for x in sides if isinstance(x, Sharding)), None):
+        side._mesh.refuse(error)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:

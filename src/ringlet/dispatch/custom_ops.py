@@ -75,7 +75,11 @@ def _regroup(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
 
 def _planned(arguments: tuple[Any, ...]) -> tuple[Plan, Inputs]:
     inputs, options = _regroup(arguments)
-    return prepare(inputs, options).plan(inputs), inputs
+    try:
+        return prepare(inputs, options).plan(inputs), inputs
+    except Exception as error:
+        MESHES[options.mesh].refuse(error)
+        raise
 
 
 def _no_lse(q: Tensor) -> Tensor:

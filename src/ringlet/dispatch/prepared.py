@@ -153,24 +153,21 @@ class PreparedCall:
         return problem, visible
 
     def _make_plan(self, inputs: Inputs, shapes: Any) -> Plan:
-        """Ranks agree after they have chosen, so that a refusal on one is raised on all."""
         options, mesh, (problem, visible) = self.options, self._mesh, self.describe(inputs)
         size_class = registry.size_class(self._backend_name, problem)
         known = self._backends.get(size_class)
         sequences = None if inputs.cu_seqlens_q is None else len(inputs.cu_seqlens_q) - 1
-        try:
-            backend = known or self._choose(problem)
-            dtype = quantized_dtype(options, problem, visible, sequences, backend)
-            reads_8_bits = dtype is not None and backend.reads(dtype, problem)
-        except Exception as error:
-            mesh.agree({}, error)
-            raise
-        if mesh.size > 1:
-            fault = self._shard_fault(problem, inputs)
-            mesh.agree(self._common_fields(problem, inputs, dtype), fault)
-            mesh.connect_ring(problem.device)
+        backend = known or self._choose(problem)
+        dtype = quantized_dtype(options, problem, visible, sequences, backend)
+        reads_8_bits = dtype is not None and backend.reads(dtype, problem)
+        if mesh.size > 1 and (fault := self._shard_fault(problem, inputs)):
+            raise fault
         given = self._given.keys()
         plan = make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
+        if mesh.size > 1:
+            fields = self._common_fields(problem, inputs, dtype)
+            operations = "attention", "the backward of attention"
+            plan.headers = tuple(mesh.header({"operation": x, **fields}) for x in operations)
         # No kernel can be probed during a capture, so a choice made there may not be the best.
         if known or not is_capturing(problem.device):
             self._backends.keep(size_class, backend)
@@ -192,7 +189,7 @@ class PreparedCall:
 
     def _common_fields(self, problem: Problem, inputs: Inputs, sent: Any) -> dict[str, Any]:
         """What the ranks must agree on. With unlike GPUs, `auto` may give them unlike backends."""
-        fields = {"operation": "attention", **self.options._asdict(), **vars(problem)}
+        fields = {**self.options._asdict(), **vars(problem)}
         fields |= {"device": problem.device.type, "the 8-bit dtype": sent}
         for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
             fields[name] = None if x is None else (list(x.shape), x.dtype)

@@ -17,6 +17,7 @@ from ..masks.varlen import check_offsets
 from ..parallel import even_ulysses, ring
 from ..parallel.ulysses import gather_heads, scatter_heads
 from . import blocks
+from .in_step import in_step, put_off
 from .inputs import Inputs
 from .lse_gradient import backward_through_lse
 from .lse_merge import Merge, Sum
@@ -28,6 +29,13 @@ def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     """This rank's output, and its LSE if that is returned or needed for backward."""
     if plan.has_tensor_options:
         _check_offsets(plan, inputs)
+    if plan.headers:
+        return in_step(plan, plan.headers[0], _forward, inputs)
+    return _forward(plan, inputs)
+
+
+def _forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    if plan.has_tensor_options:
         inputs = _with_common_seed(plan, inputs)
     q, k, v = inputs[:3] if plan.quantized_dtype is None else quantize_qkv(plan, inputs)
     attend = _attend if plan.mesh.ulysses.size == 1 else _attend_under_ulysses
@@ -41,6 +49,10 @@ def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
 def forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Tensor]:
     """`forward`, from after even Ulysses' pack to before its unpack. q, k and v aren't read."""
     _check_offsets(plan, inputs)
+    return in_step(plan, plan.headers[0], _forward_packed, inputs, packed)
+
+
+def _forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Tensor]:
     return _attend_by_groups(plan, _with_common_seed(plan, inputs), packed)[0]
 
 
@@ -48,7 +60,11 @@ def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tupl
     """Attention on this rank's heads, over the keys of its whole ring."""
     if plan.launcher:
         [only] = blocks.calls_of(plan, 0, inputs) if plan.has_tensor_options else plan.calls[0]
-        return plan.launcher(q, k, v, only.call)
+        try:
+            return plan.launcher(q, k, v, only.call)
+        except Exception as error:
+            put_off(plan.mesh, error)
+            return _no_results(plan, q)
     heads, dequantizer = plan.heads[plan.mesh.ulysses.rank], Dequantizer(plan, inputs, q)
     offsets, sinks = dequantizer.offsets, None
     if inputs.sinks is not None:
@@ -58,9 +74,19 @@ def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tupl
     if heads:  # If not, this rank's whole ring has none.
         for step, held in ring.visit(plan.mesh, plan.schedule, k, v):
             if calls := blocks.calls_of(plan, step, inputs):
-                blocks.forward(plan, calls, merge, *dequantizer.operands(step, *held))
+                try:
+                    blocks.forward(plan, calls, merge, *dequantizer.operands(step, *held))
+                except Exception as error:
+                    put_off(plan.mesh, error)
     out, lse = merge.result()
+    if plan.mesh.failure:
+        return out.fill_(torch.nan), lse
     return out, lse if offsets is None else lse.add_(offsets)
+
+
+def _no_results(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
+    out = q.new_full((*q.shape[:3], plan.problem.value_size), torch.nan, dtype=plan.out_dtype)
+    return out, out[..., 0].transpose(1, 2).to(wide(out.dtype))
 
 
 def _attend_under_ulysses(
@@ -102,10 +128,18 @@ def backward(
     plan: Plan, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs
 ) -> list[Tensor]:
     """The gradients of q, k and v, and this rank's share of the mask's if it needs one."""
+    if plan.headers:
+        return in_step(plan, plan.headers[1], _backward, dout, dlse, out, lse, inputs)
+    return _backward(plan, dout, dlse, out, lse, inputs)
+
+
+def _backward(
+    plan: Plan, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs
+) -> list[Tensor]:
     if dlse is not None:
 
         def without_dlse(dout: Tensor, out: Tensor, v: Tensor) -> list[Tensor]:
-            return backward(plan, dout, None, out, lse, inputs._replace(v=v))
+            return _backward(plan, dout, None, out, lse, inputs._replace(v=v))
 
         return backward_through_lse(without_dlse, dout, dlse, out, lse, inputs.v)
 
@@ -132,16 +166,25 @@ def _differentiate(
     dout, q, out, lse = rows
     if plan.is_one_block and not plan.sums_gradients:
         call = blocks.calls_of(plan, 0, inputs, mask_grad)[0].call
-        return plan.backend.backward(dout, q, k, v, out, lse, call)
+        try:
+            return plan.backend.backward(dout, q, k, v, out, lse, call)
+        except Exception as error:
+            put_off(plan.mesh, error)
+            return [torch.full_like(x, torch.nan) for x in (q, k, v)]
     dq = Sum(q, q.shape)
 
     def of_step(step: int, k: Tensor, v: Tensor) -> list[Tensor]:
-        return blocks.backward(plan, blocks.calls_of(plan, step, inputs, mask_grad), dq, rows, k, v)
+        calls = blocks.calls_of(plan, step, inputs, mask_grad)
+        try:
+            return blocks.backward(plan, calls, dq, rows, k, v)
+        except Exception as error:
+            put_off(plan.mesh, error)
+            return [torch.full_like(x, torch.nan) for x in (k, v)]
 
     if not q.shape[2]:  # Then this rank's whole ring has no heads.
         return dq.total(), torch.zeros_like(k), torch.zeros_like(v)
     dk, dv = ring.visit_for_gradients(plan.mesh, plan.schedule, k, v, of_step)
-    return dq.total(), dk, dv
+    return dq.total().fill_(torch.nan) if plan.mesh.failure else dq.total(), dk, dv
 
 
 def _by_token(lse: Tensor) -> Tensor:
@@ -188,7 +231,11 @@ def _check_offsets(plan: Plan, inputs: Inputs) -> None:
         return
     q, problem = inputs.q, plan.problem
     may_read = q.is_cpu or not (plan.has_read_offsets or is_capturing(q.device))
-    check_offsets("cu_seqlens_q", inputs.cu_seqlens_q, problem.queries, may_read)
-    if not (plan.options.shared_cu_seqlens and problem.keys >= problem.queries):
-        check_offsets("cu_seqlens_k", inputs.cu_seqlens_k, problem.keys, may_read)
+    try:
+        check_offsets("cu_seqlens_q", inputs.cu_seqlens_q, problem.queries, may_read)
+        if not (plan.options.shared_cu_seqlens and problem.keys >= problem.queries):
+            check_offsets("cu_seqlens_k", inputs.cu_seqlens_k, problem.keys, may_read)
+    except ValueError as error:
+        plan.mesh.refuse(error)
+        raise
     plan.has_read_offsets = True

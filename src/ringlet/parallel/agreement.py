@@ -1,83 +1,196 @@
-"""Finding out that ranks disagree, before a collective hangs or mixes up their data.
+"""Finding out that ranks are out of step, before a collective hangs or mixes up their data.
 
-Ranks compare notes through the process group's store, on the first call of each signature. The
-store is apart from the collectives, so a rank that checks when its peers don't corrupts nothing.
+Note [Headers]
+Before an operation's first collective, each rank posts a header of fixed size in the process
+group's store, and reads its peers'. The store is apart from the collectives and from the device, so
+a mismatch corrupts nothing and no rank waits for its GPU. A header has:
+
+- The number of the rank's call. A rank that is ahead has left its peers' call, most likely by an
+  exception. They raise, and it waits for their next call.
+- A hash of the operation's shapes and options. Only if those differ are they sent in full.
+- The rank's progress since the last header. On an accelerator, the operations inside a model's
+  forward or a backward have no header of their own, and a rank that left among them has unmatched
+  collectives, for which there is no cure but a new process group.
 """
 
+import contextlib
+import hashlib
 import json
-from datetime import timedelta
-from typing import Any
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ..common.errors import UnsupportedError
+from ..common.memory import is_capturing
+from .groups import alive, cache_for_world, timeout_of
+from .replays import before_each_replay
 
 # So that a program that catches one of these does so on every rank.
 _FAULTS = {kind.__name__: kind for kind in (ValueError, UnsupportedError, torch.OutOfMemoryError)}
+_POLLS, _POLL_SECONDS = 50, 1e-4  # The `wait` of a store in a file sleeps for 10 ms at a time.
+# torchrun's store outlives a process group, and still has the last notes of the one before.
+_generations: Counter[str] = Counter()
+
+
+class Header:
+    """What the ranks must agree on for one operation."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = {name: str(value) for name, value in fields.items()}
+        self.hash = hashlib.sha256(repr(self.fields).encode()).hexdigest()[:32]
+
+
+class _Note(NamedTuple):
+    call: int
+    progress: int
+    hash: str = ""
+    flag: bool = False
+    fault: tuple[str, str] | None = None
 
 
 class Agreement:
-    def __init__(self, store: "dist.Store", members: list[int], timeout: timedelta) -> None:
-        self._store, self._members, self._timeout = store, members, timeout
+    def __init__(self, world: Any, members: list[int]) -> None:
+        self._world, self._members, self._timeout = weakref.ref(world), members, timeout_of(world)
+        name = hashlib.sha256(repr(members).encode()).hexdigest()[:16]
+        _generations[name] += 1
+        self._prefix = f"ringlet/{name}/{_generations[name]}"
         self._rank = dist.get_rank()
-        self._checks = 0
+        self._round = self._oldest_round = self._call = self._progress = 0
         self._agreed: set[str] = set()
+        self._broken = ""
+        self.in_forward = False  # of a model
 
-    def check(
-        self, fields: dict[str, Any], fault: Exception | None = None, remember: bool = True
-    ) -> None:
-        ours = {name: str(value) for name, value in fields.items()}
-        note = json.dumps({"fields": ours, "fault": fault and [type(fault).__name__, str(fault)]})
-        if note in self._agreed:
+    @property
+    def _store(self) -> "dist.Store":
+        return dist.PrefixStore(self._prefix, alive(self._world).get_group_store())
+
+    def check(self, header: Header, is_new_call: bool = True, flag: bool = False) -> list[bool]:
+        """Raise on every rank unless all have this header. Return each one's `flag`."""
+        if self._broken:
+            raise RuntimeError(self._broken)
+        self._call += is_new_call
+        notes = self._meet(_Note(self._call, self._progress, header.hash, flag))
+        if any(note.hash != header.hash for note in notes):
+            raise _first_difference(self._exchange(header.fields))
+        self._agreed.add(header.hash)
+        return [note.flag for note in notes]
+
+    def share(self, value: Any, is_new_call: bool = True) -> dict[int, Any]:
+        """Every rank's value, which has to fit JSON."""
+        self.check(Header({"operation": "setting up"}), is_new_call)
+        return self._exchange(value)
+
+    def refuse(self, error: BaseException, is_new_call: bool) -> None:
+        """Tell the peers of an error, in place of the header that they wait for."""
+        self._call += is_new_call
+        self._round += 1
+        if self._world() is not None:
+            self._post(_Note(self._call, self._progress, fault=(type(error).__name__, str(error))))
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return self.in_forward or torch._C._current_graph_task_id() != -1  # in a backward
+
+    @contextlib.contextmanager
+    def operation(self, header: Header, device: torch.device) -> Iterator[None]:
+        """Round the collectives of one attention or gather, forward or backward."""
+        is_new_call = not self.is_in_a_call
+        is_due = is_new_call or device.type == "cpu" or header.hash not in self._agreed
+        if not is_capturing(device):
+            if is_due:
+                self.check(header, is_new_call)
+            self._progress += 1
+            yield
+            self._progress += 1
             return
-        self._post(note)
-        if fault:
-            raise fault
-        notes = self._collect(ours)
-        for rank, theirs in notes.items():
-            if theirs["fault"]:
-                kind, message = theirs["fault"]
-                raise _FAULTS.get(kind, RuntimeError)(f"Rank {rank} refused the call: {message}")
-        for name in ours:
-            values = {rank: theirs["fields"].get(name) for rank, theirs in notes.items()}
-            if len(set(values.values())) > 1:
-                found = ", ".join(f"rank {rank} has {value}" for rank, value in values.items())
-                raise ValueError(
-                    f"Ranks disagree on {name}: {found}. Make the same call on every rank."
+        if is_due:
+            before_each_replay(lambda: self.check(header, is_new_call))
+        before_each_replay(self._count_operation)
+        yield
+
+    def _count_operation(self) -> None:
+        self._progress += 2
+
+    def report_failure(self, error: Exception) -> None:
+        """Of a kernel, before the NaN that stands for its result is sent."""
+        key = f"{self._round}/failure"
+        self._store.set(key, f"Rank {self._rank} failed in this call: {error!r}")
+        self._store.wait([key])
+
+    def raise_if_a_peer_failed(self) -> None:
+        if self._store.check([key := f"{self._round}/failure"]):
+            raise RuntimeError(self._store.get(key).decode())
+
+    def _meet(self, ours: _Note) -> list[_Note]:
+        """All ranks' notes, once they are in one call."""
+        while True:
+            notes = {rank: _Note(*note) for rank, note in self._exchange(ours).items()}
+            if ahead := [rank for rank, note in notes.items() if note.call > ours.call]:
+                raise RuntimeError(
+                    f"Ranks {ahead} have left this call, most likely by an exception, and are in a "
+                    "later one. Catch the error on every rank, and go on to the next call."
                 )
-        if remember:
-            self._agreed.add(note)
+            if all(note.call == ours.call for note in notes.values()):
+                break
+        for rank, note in notes.items():
+            if note.fault:
+                kind, message = note.fault
+                raise _FAULTS.get(kind, RuntimeError)(f"Rank {rank} refused the call: {message}")
+        if any(note.progress != ours.progress for note in notes.values()):
+            self._broken = (
+                "A rank left an earlier call between two of its collectives, so the process group "
+                "would mix up the data of two calls. Start the program again."
+            )
+            raise RuntimeError(self._broken)
+        self._progress = 0
+        return list(notes.values())
 
-    def share(self, text: str) -> dict[int, str]:
-        """Every rank's text."""
-        ours = {"operation": "finding the nodes"}
-        self._post(json.dumps({"fields": ours, "fault": None, "text": text}))
-        notes = self._collect(ours)
-        if others := [rank for rank, note in notes.items() if "text" not in note]:
-            raise ValueError(f"Ranks {others} are in another call. Make the same on every rank.")
-        return {rank: note["text"] for rank, note in notes.items()}
+    def _post(self, value: Any) -> None:
+        self._store.set(f"{self._round}/{self._rank}", json.dumps(value))
 
-    def _post(self, note: str) -> None:
-        self._checks += 1
-        self._store.set(f"{self._checks}/{self._rank}", note)
+    def _exchange(self, value: Any) -> dict[int, Any]:
+        self._round += 1
+        self._post(value)
+        keys = [f"{self._round}/{rank}" for rank in self._members]
+        self._wait_for(keys)
+        values = map(json.loads, self._store.multi_get(keys))
+        # Everyone has written in this round, so everyone has finished reading the earlier ones.
+        for earlier in range(self._oldest_round, self._round):
+            self._store.delete_key(f"{earlier}/{self._rank}")
+        self._oldest_round = self._round
+        return dict(zip(self._members, values, strict=True))
 
-    def _collect(self, ours: dict[str, str]) -> dict[int, Any]:
-        keys = {rank: f"{self._checks}/{rank}" for rank in self._members}
+    def _wait_for(self, keys: list[str]) -> None:
+        for _ in range(_POLLS):
+            if self._store.check(keys):
+                return
+            time.sleep(_POLL_SECONDS)
         try:
-            self._store.wait(list(keys.values()), self._timeout)
+            self._store.wait(keys, self._timeout)
         except RuntimeError as error:
-            absent = [rank for rank, key in keys.items() if not self._store.check([key])]
-            raise RuntimeError(
-                f"Ranks {absent} didn't join this call within {self._timeout}. They have died, "
-                f"skipped it, or repeated an earlier call. Rank {self._rank} has {ours}."
-            ) from error
-        # Everyone has written this note, so everyone has finished reading the last one.
-        self._store.delete_key(f"{self._checks - 1}/{self._rank}")
-        return {rank: json.loads(self._store.get(key)) for rank, key in keys.items()}
+            places = zip(self._members, keys, strict=True)
+            absent = [rank for rank, key in places if not self._store.check([key])]
+            message = (
+                f"Ranks {absent} didn't join this call within {self._timeout}. They have died or "
+                "skipped it. Make the same calls on every rank."
+            )
+            # A rank that comes later mustn't start its collectives alone.
+            self._post(_Note(self._call, self._progress, fault=("RuntimeError", message)))
+            raise RuntimeError(message) from error
 
 
-_agreements: dict[Any, Agreement] = {}
+def _first_difference(fields: dict[int, dict[str, str]]) -> ValueError:
+    for name in {name: None for of_rank in fields.values() for name in of_rank}:
+        values = {rank: of_rank.get(name) for rank, of_rank in fields.items()}
+        if len(set(values.values())) > 1:
+            break
+    found = ", ".join(f"rank {rank} has {value}" for rank, value in values.items())
+    return ValueError(f"Ranks disagree on {name}: {found}. Make the same call on every rank.")
 
 
 def agreement_among(members: list[int]) -> Agreement | None:
@@ -85,13 +198,7 @@ def agreement_among(members: list[int]) -> Agreement | None:
     world: Any = dist.group.WORLD
     if dist.get_backend() == "fake":  # torch's stand-in group has no peers to ask.
         return None
-    key = (world, *members)
-    if key not in _agreements:
-        store = dist.PrefixStore(f"ringlet/{members}", world.get_group_store())
-        _agreements[key] = Agreement(store, members, timeout_of(world))
-    return _agreements[key]
-
-
-def timeout_of(group: Any) -> timedelta:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return getattr(options, "_timeout", None) or group.get_group_store().timeout
+    cache, key = cache_for_world(), ("agreement", *members)
+    if key not in cache:
+        cache[key] = Agreement(world, members)
+    return cache[key]

@@ -1,10 +1,15 @@
 """The collectives along one dimension of a mesh, on `torch.distributed`."""
 
+import functools
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+
+from .groups import alive
 
 Transfers = Sequence[tuple[Tensor, int]]  # tensors, each with its peer
 
@@ -13,9 +18,13 @@ class Collectives:
     """One process group, or None for a rank on its own."""
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
-        self.group = group
+        self._group = None if group is None else weakref.ref(group)
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
+
+    @property
+    def group(self) -> Any:
+        return None if self._group is None else alive(self._group)
 
     def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = flat.new_empty(sum(received))
@@ -48,7 +57,11 @@ class Collectives:
             for operation, transfers in ((dist.isend, sends), (dist.irecv, receives))
             for x, peer in transfers
         ]
-        pending = dist.batch_isend_irecv(operations) if operations else []
+        if operations and self._is_hccl:
+            batches = _without_repeats(operations)
+            pending = [work for batch in batches for work in dist.batch_isend_irecv(batch)]
+        else:
+            pending = dist.batch_isend_irecv(operations) if operations else []
 
         def finish() -> None:
             while pending:
@@ -56,3 +69,20 @@ class Collectives:
             operations.clear()  # They have kept the tensors alive until now.
 
         return finish
+
+    @functools.cached_property
+    def _is_hccl(self) -> bool:
+        return "hccl" in dist.get_backend_config(self.group)
+
+
+def _without_repeats(operations: list[dist.P2POp]) -> list[list[dist.P2POp]]:
+    """Up to CANN 8.3, a batch can't have two sends to one rank, or two receives from one.
+
+    The nth send to a peer goes into the nth batch, and so does that peer's nth receive.
+    """
+    batches: dict[int, list[dist.P2POp]] = defaultdict(list)
+    seen: Counter[tuple[Any, int]] = Counter()
+    for each in operations:
+        batches[seen[each.op, each.peer]].append(each)
+        seen[each.op, each.peer] += 1
+    return list(batches.values())

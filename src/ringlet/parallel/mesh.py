@@ -1,7 +1,9 @@
 """The mesh of ranks that share a sequence: rings along one dimension, Ulysses along the other."""
 
+import contextlib
 import itertools
 import logging
+import pickle
 from typing import Any
 
 import torch
@@ -9,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..common.errors import UnsupportedError
-from .agreement import Agreement, agreement_among, timeout_of
+from .agreement import Agreement, Header, agreement_among
 from .collectives import Collectives
 from .config import ContextParallelConfig
+from .groups import cache_for_world, timeout_of
 from .speeds import Topology
 from .topology import grid_of, known_topology, nodes_of
 
@@ -36,24 +39,41 @@ class Mesh:
         self.name = f"mesh{next(_numbers)}" if self.size > 1 else ""
         self.ulysses_speed = Topology().inside_node  # It decides whether transfers overlap compute.
         self.has_peers = agreement is not None  # false on torch's fake process group
-        self._agreement = agreement
+        self.agreement = agreement
+        self.failure: Exception | None = None  # see Note [A kernel fails on one rank]
         self._connected: set[torch.device] = set()
         MESHES[self.name] = self
 
     def __deepcopy__(self, memo: Any) -> "Mesh":
         return self  # A copy of a model, such as its moving average, runs on the same ranks.
 
-    def agree(self, fields: dict[str, Any], fault: Exception | None = None) -> None:
-        """Raise on every rank unless all of them have these fields and none has a fault."""
-        if self._agreement is not None:
-            strategy = {
-                "ring_degree": self.ring.size,
-                "ulysses_degree": self.ulysses.size,
-                "rotate_method": self.rotate_method,
-            }
-            self._agreement.check(strategy | fields, fault)
-        elif fault:
-            raise fault
+    def __reduce__(self) -> Any:
+        if self is SINGLE_DEVICE:
+            return "SINGLE_DEVICE"
+        raise pickle.PicklingError(
+            "A parallel model or a Sharding is tied to its ranks, and can't be pickled. Save the "
+            "model's state_dict(), or call ringlet.disable_parallelism(model) first."
+        )
+
+    def header(self, fields: dict[str, Any]) -> Header:
+        """See Note [Headers]."""
+        strategy = {
+            "ring_degree": self.ring.size,
+            "ulysses_degree": self.ulysses.size,
+            "rotate_method": self.rotate_method,
+        }
+        return Header(strategy | fields)
+
+    def operation(self, header: Header, device: torch.device) -> Any:
+        """A context for collectives. Entering it raises on every rank unless all have `header`."""
+        if self.agreement is None:
+            return contextlib.nullcontext()
+        return self.agreement.operation(header, device)
+
+    def refuse(self, error: Exception) -> None:
+        """In place of an operation, have the peers raise this error too."""
+        if self.agreement is not None:
+            self.agreement.refuse(error, is_new_call=not self.agreement.is_in_a_call)
 
     def connect_ring(self, device: torch.device) -> None:
         """NCCL needs every rank in a group's first operation, and a ring step may skip some."""
@@ -78,7 +98,6 @@ class Mesh:
 
 
 SINGLE_DEVICE = Mesh(Collectives(None), Collectives(None), "ring", None)
-_built: dict[Any, Mesh] = {}
 
 
 def mesh_for(config: ContextParallelConfig) -> Mesh:
@@ -93,9 +112,10 @@ def mesh_for(config: ContextParallelConfig) -> Mesh:
             f"--nproc-per-node {ring * ulysses}`, and call torch.distributed.init_process_group()."
         )
     world: Any = dist.group.WORLD
-    key = (world, config.mesh, ring, ulysses, config.rotate_method)
-    if key in _built:
-        return _built[key]
+    layout = None if config.mesh is None else hash(config.mesh)  # A DeviceMesh holds its groups.
+    built, key = cache_for_world(), ("mesh", layout, ring, ulysses, config.rotate_method)
+    if key in built:
+        return built[key]
 
     if config.mesh is not None:
         groups, rows = _groups_of_mesh(config, degrees)
@@ -109,13 +129,13 @@ def mesh_for(config: ContextParallelConfig) -> Mesh:
         members = list(range(world.size()))
     agreement = agreement_among(members)
     if agreement is not None:
-        agreement.check({"ring_degree": ring, "ulysses_degree": ulysses}, remember=False)
+        agreement.check(Header({"ring_degree": ring, "ulysses_degree": ulysses}))
     nodes = nodes_of(members)
     if config.mesh is None:
         rows = grid_of(nodes, ulysses)
         columns = [list(column) for column in zip(*rows, strict=True)]
         groups = [_own_group(columns, world), _own_group(rows, world)]
-    mesh = _built[key] = Mesh(
+    mesh = built[key] = Mesh(
         Collectives(groups[0]), Collectives(groups[1]), config.rotate_method, agreement
     )
     mesh.ulysses_speed = known_topology().inside_node

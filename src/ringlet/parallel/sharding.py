@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .agreement import Header
 from .config import ContextParallelConfig, ParallelConfig, unwrap
 from .exchange import gather_tokens, sum_tokens
 from .mesh import MESHES, Mesh, mesh_for
@@ -56,6 +58,11 @@ class Sharding:
                 f"x has size {x.size(dim)} in dim {dim}, but this Sharding is of length "
                 f"{self.length}. Pass the whole sequence, and check `dim`."
             )
+        if len(self._bounds) > 4:  # The backward of each `narrow` fills a whole tensor.
+            cuts = [0, *(cut for bounds in self._bounds for cut in bounds), self.length]
+            return torch.cat(
+                x.split([stop - start for start, stop in pairwise(cuts)], dim)[1::2], dim
+            )
         return torch.cat([x.narrow(dim, start, stop - start) for start, stop in self._bounds], dim)
 
     def gather(self, x: Tensor, dim: int) -> Tensor:
@@ -91,17 +98,24 @@ def _pools(mesh: Mesh, lengths: tuple[int, ...], order: str) -> tuple[Pool, Pool
 def _gather(x: Tensor, mesh_name: str, lengths: list[int], order: str) -> Tensor:
     mesh = MESHES[mesh_name]
     group, ring = _pools(mesh, tuple(lengths), order)
-    fields = {"dtype": x.dtype, "other sizes": x.shape[1:], "length": lengths, "order": order}
-    fault = shard_fault("x", len(x), group.counts[mesh.ulysses.rank], mesh)
-    mesh.agree({"operation": "gather", **fields}, fault)
-    return gather_tokens(mesh.ring, ring, gather_tokens(mesh.ulysses, group, x))
+    if fault := shard_fault("x", len(x), group.counts[mesh.ulysses.rank], mesh):
+        mesh.refuse(fault)
+        raise fault
+    with mesh.operation(_header(mesh, "gather", x, lengths, order), x.device):
+        return gather_tokens(mesh.ring, ring, gather_tokens(mesh.ulysses, group, x))
 
 
 @torch.library.custom_op("ringlet::gather_backward", mutates_args=())
 def _gather_backward(x: Tensor, mesh_name: str, lengths: list[int], order: str) -> Tensor:
     mesh = MESHES[mesh_name]
     group, ring = _pools(mesh, tuple(lengths), order)
-    return sum_tokens(mesh.ulysses, group, sum_tokens(mesh.ring, ring, x)).to(x.dtype)
+    with mesh.operation(_header(mesh, "the backward of gather", x, lengths, order), x.device):
+        return sum_tokens(mesh.ulysses, group, sum_tokens(mesh.ring, ring, x)).to(x.dtype)
+
+
+def _header(mesh: Mesh, operation: str, x: Tensor, lengths: list[int], order: str) -> Header:
+    fields = {"dtype": x.dtype, "other sizes": x.shape[1:], "length": lengths, "order": order}
+    return mesh.header({"operation": operation, **fields})
 
 
 @_gather.register_fake

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..common.errors import UnsupportedError
+from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import Mesh
-from ..parallel.same_input import check_same_input
 from ..parallel.sharding import Sharding
 from .attention import NAME, Shards
 from .visibility import Causal, documents_of
@@ -27,10 +27,12 @@ class Parallelism:
         """The user calls `model`: `inner`, the transformers model, or an adapter round it."""
         self.own_attention, self.suspended = own_attention, False
         self._mesh, self._config = mesh, inner.config
-        decoder = inner.base_model
+        self._decoder = decoder = inner.base_model
+        self._lockstep = Lockstep(model, mesh)
         self._handles = [
             decoder.register_forward_pre_hook(self._split, with_kwargs=True),
             decoder.register_forward_hook(self._gather, with_kwargs=True, prepend=True),
+            self._lockstep.attach(decoder, self._is_shared),
             decoder.rotary_emb.register_forward_hook(_cut_to_shard),
         ]
         if type(inner).forward.__qualname__.endswith("ForCausalLM.forward"):
@@ -52,6 +54,17 @@ class Parallelism:
         names = next(names for kind, names in self._parameters.items() if isinstance(module, kind))
         return {**dict(zip(names[1:], args, strict=False)), **kwargs}
 
+    def _is_shared(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether every rank makes this call. One rank alone may generate."""
+        given = self._named(self._decoder, args, kwargs)
+        return not (self.suspended or _tokens(given)[1] is None or _has_cache(given))
+
+    def _compare_with_peers(self, given: dict[str, Any]) -> Tensor:
+        names = (_tokens(given)[0], "attention_mask", "position_ids", "cu_seq_lens_q")
+        tensors = {x: given[x] for x in (*names, "ringlet_labels") if torch.is_tensor(given.get(x))}
+        settings = {x: True for x, value in given.items() if x.startswith("output_") and value}
+        return self._lockstep.compare(tensors, settings)
+
     def _sharding(self, given: dict[str, Any]) -> Sharding | None:
         """None for a call that every rank runs whole."""
         tokens = _tokens(given)[1]
@@ -72,6 +85,8 @@ class Parallelism:
         if not _has_cache(given):
             given["use_cache"] = False
         if (sharding := self._sharding(given)) is None:
+            if self._is_shared((), given):  # A peer may have more tokens, and wait for this rank.
+                self._compare_with_peers(given)
             return (), given
         if self._config._attn_implementation != NAME or given.get("is_causal") is False:
             raise UnsupportedError(
@@ -85,9 +100,7 @@ class Parallelism:
         is_padding = isinstance(mask, Tensor) and mask.dim() == 2
         _check_length("attention_mask", mask if is_padding else None, tokens)
         _check_length("position_ids", positions, tokens)
-        names = (name, "attention_mask", "position_ids", "cu_seq_lens_q", "ringlet_labels")
-        tensors = {name: given[name] for name in names if isinstance(given.get(name), Tensor)}
-        verdict = check_same_input(self._mesh, tensors)
+        verdict = self._compare_with_peers(given)
 
         causal = None  # A dense mask goes down as it is.
         if is_padding:
@@ -134,7 +147,11 @@ class Parallelism:
         ignored, labels = given.get("ignore_index", _IGNORED), given.get("shift_labels")
         if labels is None:
             labels = F.pad(given["labels"][:, 1:], (0, 1), value=ignored)
-        _check_length("labels", labels, _tokens(given)[1])
+        try:
+            _check_length("labels", labels, _tokens(given)[1])
+        except ValueError as error:
+            self._lockstep.refuse(error)
+            raise
         items = given.get("num_items_in_batch")
         items = (labels != ignored).sum() if items is None else items
         local = sharding.split(labels, 1)

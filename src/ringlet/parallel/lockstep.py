@@ -1,0 +1,141 @@
+"""Keeping a parallel model's forwards in step: the same call, input and weights on every rank."""
+
+import functools
+import itertools
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..common.memory import is_capturing
+from .agreement import Header
+from .mesh import Mesh
+from .replays import after_each_replay, before_each_replay
+from .same_input import check_same_input
+from .same_weights import WeightWatch, difference_in_weights
+
+# Training and offloading change the weights on all ranks in every step, and comparing them waits
+# for the device. So after a few such steps in a row, only one in many is compared.
+_ALWAYS_COMPARED, _THEN_ONE_IN = 8, 64
+_SAME_WEIGHTS = (
+    "Load the same weights and adapters on every rank, and seed any that are drawn at random. In "
+    "training, average the gradients over all ranks, as DDP and FSDP do."
+)
+# A custom op can't take an object, so it takes a name.
+_BY_NAME: "weakref.WeakValueDictionary[str, Lockstep]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+IsShared = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # of a forward's arguments
+
+
+class Lockstep:
+    """Build it on every rank. It changes nothing in the model."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._settings: dict[str, Any] = {}
+        self._watch: WeightWatch | None = None  # None until the weights are found to be the same
+        self._changes_in_a_row = 0
+        self._register()
+        # It isn't refused yet, because DDP and FSDP may still send rank 0's weights to the others.
+        if mesh.agreement and (difference := self._compare_weights(is_new_call=True)):
+            message = f"Ranks have different weights, which a forward will refuse: {difference}."
+            warnings.warn(f"{message} {_SAME_WEIGHTS}", stacklevel=1)
+
+    def _register(self) -> None:
+        self._name = f"model{next(_numbers)}"
+        _BY_NAME[self._name] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def attach(self, module: nn.Module, is_shared: IsShared | None = None) -> Any:
+        """Watch for the end of the forward that calls `compare`, and return the hook's handle.
+
+        `is_shared` says whether a forward is one that every rank makes. By default all are.
+        """
+        hook = functools.partial(self._end, is_shared)
+        return module.register_forward_hook(hook, with_kwargs=True, always_call=True)
+
+    def compare(self, tensors: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
+        """Call it after a forward's own checks. It raises on every rank, or returns 1.
+
+        In a CUDA graph, different values give NaN instead. Multiply some input by the result,
+        which also keeps the compiler from dropping the check.
+        """
+        if not torch.compiler.is_compiling():
+            self._settings = settings
+        return _compare_op([x.detach() for x in tensors.values()], ",".join(tensors), self._name)
+
+    def refuse(self, error: BaseException) -> None:
+        """Tell the peers, which would otherwise wait, that this rank has left a forward."""
+        if agreement := self._mesh.agreement:
+            agreement.refuse(error, is_new_call=not agreement.in_forward)
+            agreement.in_forward = False
+
+    def _compare(self, tensors: dict[str, Tensor]) -> Tensor:
+        device, settings, self._settings = next(iter(tensors.values())).device, self._settings, {}
+        if (agreement := self._mesh.agreement) is None:
+            return torch.ones((), device=device, dtype=torch.float32)
+        fields = {"operation": f"a forward of {type(self._model).__name__}"}
+        shapes = {name: (list(x.shape), x.dtype) for name, x in tensors.items()}
+        header = self._mesh.header(fields | shapes | settings)
+        agreement.in_forward = True
+        if is_capturing(device):
+            before_each_replay(functools.partial(self._begin, header))
+            # NCCL's watchdog doesn't time a graph's collectives, but it times one that follows.
+            after_each_replay(lambda: self._mesh.gather_all(torch.empty(1, device=device)))
+        else:
+            self._begin(header)
+        return check_same_input(self._mesh, tensors)
+
+    def _begin(self, header: Header) -> None:
+        assert self._mesh.agreement
+        is_watched = self._watch is not None
+        changed = self._mesh.agreement.check(
+            header, flag=not self._watch or self._watch.has_changed()
+        )
+        self._changes_in_a_row = streak = self._changes_in_a_row + 1 if all(changed) else 0
+        if is_watched and streak > _ALWAYS_COMPARED and streak % _THEN_ONE_IN:
+            self._watch = WeightWatch(self._model)
+        elif any(changed) and (difference := self._compare_weights(is_new_call=False)):
+            raise ValueError(f"Ranks have different weights: {difference}. {_SAME_WEIGHTS}")
+
+    def _compare_weights(self, is_new_call: bool) -> str | None:
+        assert self._mesh.agreement
+        difference = difference_in_weights(self._model, self._mesh.agreement, is_new_call)
+        self._watch = None if difference else WeightWatch(self._model)
+        return difference
+
+    def _end(
+        self, is_shared: IsShared | None, module: nn.Module, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        if torch.compiler.is_compiling() or (agreement := self._mesh.agreement) is None:
+            return
+        error = sys.exc_info()[1] if output is None else None
+        if error and (agreement.in_forward or is_shared is None or is_shared(args, kwargs)):
+            self.refuse(error)
+        agreement.in_forward = False
+
+
+def is_parallel(model: nn.Module) -> bool:
+    modules = set(model.modules())
+    return any(x._model in modules and x._mesh.has_peers for x in list(_BY_NAME.values()))
+
+
+@torch.library.custom_op("ringlet::same_input", mutates_args=())
+def _compare_op(tensors: list[Tensor], names: str, lockstep: str) -> Tensor:
+    return _BY_NAME[lockstep]._compare(dict(zip(names.split(","), tensors, strict=True)))
+
+
+@_compare_op.register_fake
+def _(tensors: list[Tensor], names: str, lockstep: str) -> Tensor:
+    return tensors[0].new_empty((), dtype=torch.float32)
