@@ -1,5 +1,6 @@
 """The vendors' adapters on stand-ins, which are strict about the vendors' conventions."""
 
+import contextlib
 import math
 import sys
 from dataclasses import replace
@@ -12,9 +13,9 @@ from hypothesis import strategies as st
 import ringlet
 from ringlet import conformance
 from ringlet.backends.registry import BACKENDS
-from ringlet.backends.vendors import npu
+from ringlet.backends.vendors import Hub, npu
 from ringlet.cli.check import strategies_for
-from tests.standins import STANDINS, on_the_cpu, standing_in
+from tests.standins import STANDINS, core, on_the_cpu, standing_in
 from tests.support import oracle
 from tests.support.cases import Case, combine, noise, offsets
 from tests.support.strategies import cases
@@ -179,6 +180,87 @@ def test_auto_takes_an_npu_but_never_sage_or_the_hub():
         patch.setattr("kernels.get_kernel", lambda *_, **__: pytest.fail("It downloads."))
         reasons = ringlet.explain(X, X, X).passed_over
         assert reasons["sage"] == reasons["flash_hub"] == "it runs only when named"
+
+
+@pytest.mark.parametrize("name", ["flash_hub", "_flash_3_hub", "sage_hub"])
+def test_the_hub_versions_are_those_of_diffusers(name):
+    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+    if not sys.modules["diffusers"].__version__.startswith("0.43."):
+        pytest.skip("each release of diffusers has its own")
+    theirs = dispatch._HUB_KERNELS_REGISTRY[dispatch.AttentionBackendName(name)]
+    ours = BACKENDS[name].source
+    assert (ours.repository, ours.version) == (theirs.repo_id, theirs.version)
+
+
+@pytest.mark.parametrize(
+    ("name", "earlier"),
+    [
+        ("flash_hub", Hub("kernels-community/flash-attn2", 3, "flash_attn_interface")),
+        ("sage_hub", Hub("kernels-community/sage-attention", 2)),
+    ],
+)
+def test_a_machine_with_only_the_earlier_hub_kernel_still_works(name, earlier):
+    with standing_in(name, source=earlier):
+        assert conformance.check(name, "cpu", cases=["causal"]).passed
+
+
+@pytest.mark.parametrize("name", ["flash4", "sage", "npu"])
+def test_a_vendors_kernel_runs_on_its_inputs_device_and_leaves_the_current_one(name):
+    current, seen = [0], []
+
+    @contextlib.contextmanager
+    def device_index(index):
+        before, current[0] = current[0], index
+        yield
+        current[0] = before
+
+    def like_sage(kernel):
+        def launch(*arguments):
+            seen.append(current[0])
+            current[0] = 1
+            return kernel(*arguments)
+
+        return launch
+
+    with standing_in(name) as (patch, _):
+        patch.setattr(torch.Tensor, "get_device", lambda _: 1)
+        patch.setattr(torch.accelerator, "current_device_index", lambda: current[0])
+        patch.setattr(torch.accelerator, "device_index", device_index)
+        for direction in ("forward", "backward"):
+            patch.setattr(core, direction, like_sage(getattr(core, direction)))
+        assert conformance.check(name, "cpu", cases=["causal"]).passed
+    assert set(seen) == {1} and current == [0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True},
+        {"window": (30, 4)},
+        {"causal": True, "key_mask": torch.arange(50)[None] >= 35},
+        {"cu_seqlens_q": offsets(0, 3, 40), "cu_seqlens_k": offsets(0, 2, 48)},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_an_npu_gets_no_more_tokens_in_a_call_than_it_takes(options):
+    case = Case(queries=41, keys=50, size=16, options=options, backend="npu")
+    with standing_in("npu") as (patch, module):
+        patch.setattr(module, "LONGEST", 16)
+        for limit in ("_LONGEST", "_ROWS"):
+            patch.setattr(npu, limit, 16, raising=False)
+        patch.setattr(BACKENDS["npu"], "why_it_fails", lambda _: None)  # It would take 169 calls.
+        case.check()
+
+
+def test_decoding_on_an_npu_goes_on_past_its_longest_call():
+    q, k, v = noise(3, 1, 16, 2, 16)
+    with standing_in("npu") as (patch, module):
+        ringlet.attention(q[:, :1], k[:, :9], v[:, :9])  # Its plan serves up to 16 keys.
+        patch.setattr(module, "LONGEST", 12)
+        patch.setattr(npu, "_LONGEST", 12, raising=False)
+        out = ringlet.attention(q[:, :1], k, v)
+    torch.testing.assert_close(out, oracle.attention(q[:, :1], k, v)[0])
 
 
 def test_an_unreachable_hub_says_so(tmp_path):

@@ -62,9 +62,9 @@ def on_the_cpu(name):
 
 
 @contextlib.contextmanager
-def standing_in(name, standin=None):
+def standing_in(name, standin=None, source=None):
     """Yields a monkeypatch, and the stand-in's module."""
-    source, standin = BACKENDS[name].source, standin or STANDINS[name]
+    source, standin = source or BACKENDS[name].source, standin or STANDINS[name]
     module = importlib.import_module(f"tests.standins.{standin}")
     with on_the_cpu(name) as patch, tempfile.TemporaryDirectory() as folder:
         if isinstance(source, Hub):

@@ -5,12 +5,14 @@ import torch
 from tests.standins import core
 
 OPEN = 2147483647
+LONGEST = 2**20
 
 
 def _visible(query, key, value, head_num, layout, mask, mode, before, after):
     assert layout == "BSND" and head_num == query.shape[2] <= 256 and key.shape == value.shape
     assert query.dtype == key.dtype == value.dtype != torch.float64
     (batch, queries), keys = query.shape[:2], key.shape[1]
+    assert max(queries, keys) <= LONGEST
     if mask is None:  # Then the mode and the counts are ignored.
         return core.band(queries, keys, None, None)
     assert mask.dtype in (torch.bool, torch.uint8)

@@ -141,12 +141,26 @@ def why_no_nvidia_gpu() -> str | None:
     return None if torch.cuda.is_available() else "it needs an NVIDIA GPU, and torch finds none"
 
 
-def why_not_ampere(problem: Problem, dtypes: tuple[torch.dtype, ...]) -> str | None:
-    """The limits that all GPU kernels share."""
+def why_no_gpu() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    return "it needs an NVIDIA or AMD GPU, and torch's build for it (see pytorch.org/get-started)"
+
+
+def is_rocm() -> bool:
+    """AMD's GPUs are "cuda" devices too, and an MI200's compute capability is an H100's."""
+    return torch.version.hip is not None
+
+
+def why_not_gpu(
+    problem: Problem, dtypes: tuple[torch.dtype, ...], oldest: tuple[int, int] = (8, 0)
+) -> str | None:
+    """The limits that all GPU kernels share. Most need Ampere."""
     if problem.device.type != "cuda":
         return f"it needs tensors on a GPU, and q is on {problem.device}"
-    if (capability := torch.cuda.get_device_capability(problem.device)) < (8, 0):
-        return f"it needs compute capability 8.0 or more, and the GPU has {capability}"
+    if (capability := torch.cuda.get_device_capability(problem.device)) < oldest:
+        least = ".".join(map(str, oldest))
+        return f"it needs compute capability {least} or more, and the GPU has {capability}"
     if problem.dtype not in dtypes:
         return f"it takes {' or '.join(map(str, dtypes))}, and q is {problem.dtype}"
     return None

@@ -1,5 +1,6 @@
 """cuDNN's fused attention, through PyTorch."""
 
+import functools
 import math
 
 import torch
@@ -12,14 +13,15 @@ from .contract import (
     Gradients,
     heads_first,
     why_no_nvidia_gpu,
-    why_not_ampere,
     why_not_deterministic,
+    why_not_gpu,
     why_not_head_size,
 )
 from .problem import Problem
 
 # cuDNN has no kernel for one key, and a shard can be that short. Such a key is passed twice.
 # Two equal keys each get half the weight, and add log 2 to the LSE.
+# Where `decodes_wrongly`, one query is passed twice too, so that it gets the kernel for many.
 
 
 class Cudnn(Backend):
@@ -34,7 +36,7 @@ class Cudnn(Backend):
 
     def why_not(self, problem: Problem) -> str | None:
         return (
-            why_not_ampere(problem, (torch.float16, torch.bfloat16))
+            why_not_gpu(problem, (torch.float16, torch.bfloat16))
             or why_not_head_size(problem, 256)
             or why_not_deterministic(problem)
             or _why_not_large_head(problem)
@@ -44,6 +46,9 @@ class Cudnn(Backend):
         if k.shape[1] == 1:
             out, lse = self.forward(q, _twice(k), _twice(v), call)
             return out, lse - math.log(2)
+        if q.shape[1] == 1 and decodes_wrongly(q.device):
+            out, lse = self.forward(_twice(q), k, v, call)
+            return out[:, :1], lse[:, :, :1]
         q, k, v = heads_first(aligned(q), aligned(k), aligned(v))
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
             q, k, v, None, True, 0.0, call.causal, scale=call.scale
@@ -56,6 +61,11 @@ class Cudnn(Backend):
         if k.shape[1] == 1:
             dq, dk, dv = self.backward(dout, q, _twice(k), _twice(v), out, lse + math.log(2), call)
             return dq, dk.sum(1, keepdim=True), dv.sum(1, keepdim=True)
+        if q.shape[1] == 1 and decodes_wrongly(q.device):
+            # With a gradient of 0, the copy adds nothing to dk or dv.
+            dout, lse = torch.cat([dout, torch.zeros_like(dout)], 1), lse.repeat(1, 1, 2)
+            dq, dk, dv = self.backward(dout, _twice(q), k, v, _twice(out), lse, call)
+            return dq[:, :1], dk, dv
         # PyTorch caches cuDNN's plan by the strides of q, k and v alone, and then reads dout, out
         # and the LSE with the first call's strides. So they all get one fixed layout.
         tensors = heads_first(*(aligned(x.contiguous()) for x in (dout, q, k, v, out)))
@@ -69,13 +79,25 @@ class Cudnn(Backend):
         return dq, dk, dv
 
 
+@functools.cache
+def decodes_wrongly(device: torch.device) -> bool:
+    """Whether cuDNN's kernel for one query is silently wrong here (pytorch#193893).
+
+    These are the GPUs and versions on which torch 2.14 refuses it. Older versions of torch run it.
+    """
+    if torch.cuda.get_device_capability(device)[0] not in (10, 11):
+        return False
+    version = torch.backends.cudnn.version() or 0
+    return 91900 <= version <= 92500 and version != 92401
+
+
 def _why_not_large_head(problem: Problem) -> str | None:
     """Beyond 128 it depends on the GPU and on cuDNN's version, which torch knows about."""
     if problem.head_size <= 128:
         return None
     x = torch.empty(1, 1, 128, problem.head_size, dtype=problem.dtype, device=problem.device)
     x.requires_grad_("backward" in problem.features)
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.cuda.device(x.get_device()):  # It asks the current GPU.
         call = torch.backends.cuda.SDPAParams(x, x, x, None, 0.0, False, False)
         if torch.backends.cuda.can_use_cudnn_attention(call):
             return None

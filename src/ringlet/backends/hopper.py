@@ -17,12 +17,14 @@ from .contract import (
     Launcher,
     MergingBackend,
     why_no_nvidia_gpu,
-    why_not_ampere,
+    why_not_gpu,
 )
 from .probe import probe
 from .problem import Problem
+from .triton_setup import install_advice, why_no_driver
 
-_ADVICE = "that is on this version of Triton, so run `pip install triton==3.6.0`"
+# Each torch pins its Triton, so Triton can't be changed alone.
+_ADVICE = "that is on this version of Triton, so install torch 2.11, which brings Triton 3.6"
 
 
 class Hopper(MergingBackend):
@@ -39,11 +41,12 @@ class Hopper(MergingBackend):
         try:
             _host()
         except Exception as error:  # Gluon is experimental, and a new Triton can fail in any way.
-            return f"it doesn't load ({error}); run `pip install 'triton>=3.6,<3.10'`"
-        return None
+            is_missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+            return f"it doesn't load ({error}); {install_advice() if is_missing else _ADVICE}"
+        return why_no_driver()
 
     def why_not(self, problem: Problem) -> str | None:
-        if reason := why_not_ampere(problem, (torch.float16, torch.bfloat16)):
+        if reason := why_not_gpu(problem, (torch.float16, torch.bfloat16)):
             return reason
         if torch.cuda.get_device_capability(problem.device) != (9, 0):
             return f"it needs a Hopper GPU, and {problem.device} isn't one"

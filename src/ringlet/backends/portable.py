@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ..kernels.common.call import Call
 from ..masks.band import Block
-from .contract import FEATURES, Backend, Gradients, why_not_ampere
+from .contract import FEATURES, Backend, Gradients, is_rocm, why_no_gpu, why_not_gpu
+from .probe import probe_with_lse
 from .problem import Problem
+from .triton_setup import install_advice, why_no_driver
 
 
 class Portable(Backend):
@@ -23,10 +25,8 @@ class Portable(Backend):
         try:
             interpreted = _launcher().INTERPRETED
         except ImportError as error:
-            return f"it doesn't load ({error}); run `pip install 'triton>=3.6'`"
-        if interpreted or torch.cuda.is_available():
-            return None
-        return "it needs an NVIDIA or AMD GPU, and a build of torch for it"
+            return f"it doesn't load ({error}); {install_advice()}"
+        return None if interpreted else why_no_gpu() or why_no_driver()
 
     def why_not(self, problem: Problem) -> str | None:
         if (size := max(problem.head_size, problem.value_size)) > 512:
@@ -36,7 +36,14 @@ class Portable(Backend):
         if _launcher().INTERPRETED:
             fits = problem.dtype in (torch.float16, torch.float32)
             return None if fits else f"Triton's interpreter has no {problem.dtype}"
-        return why_not_ampere(problem, (torch.float16, torch.bfloat16, torch.float32))
+        return why_not_gpu(problem, (torch.float16, torch.bfloat16, torch.float32))
+
+    def why_it_fails(self, problem: Problem) -> str | None:
+        if _launcher().INTERPRETED:
+            return None
+        if not is_rocm() and torch.cuda.get_device_capability(problem.device) == (9, 0):
+            return None  # The tests have run there.
+        return probe_with_lse(self, problem, "please report it, with the output of `ringlet info`")
 
     def accepts(self, block: Block) -> bool:
         return True

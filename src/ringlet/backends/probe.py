@@ -1,8 +1,8 @@
 """The first-use probe: a small call of a kernel that we can't vouch for, against `reference`.
 
 Vendors' builds differ in ways that no version number shows: options compiled out, older signatures,
-known faults. Some of their adapters have met only stand-ins. And our Hopper kernels are compiled by
-a Gluon that still changes from one Triton to the next.
+known faults. Some adapters have met only stand-ins, and most GPUs have never run our Triton kernel.
+And our Hopper kernels are compiled by a Gluon that still changes from one Triton to the next.
 """
 
 import functools
@@ -53,8 +53,13 @@ def probe(
     return _verdicts[key] and f"{_verdicts[key]}; {advice}"
 
 
+def probe_with_lse(backend: Backend, problem: Problem, advice: str) -> str | None:
+    """Even if the caller wants no LSE, the blocks that a call is cut into are merged by it."""
+    return probe(backend, replace(problem, needs_lse=True), advice)
+
+
 class _Probe:
-    """A vendor's kernel is judged as a whole. Ours are held to their worst row, on hard input."""
+    """Most kernels are judged as a whole. Hopper's are held to their worst row, on hard input."""
 
     def __init__(self, backend: Backend, sample: Problem, eight_bit: torch.dtype | None) -> None:
         self._backend, self._sample, self._eight_bit = backend, sample, eight_bit
@@ -125,7 +130,13 @@ class _Probe:
         (q, dout, k, v), call = self._noise(), self._call()
         out, lse = Reference().forward(q, k, v, call)
         saved = dout, q, k, v, out.to(q.dtype), lse.masked_fill(lse == -torch.inf, torch.inf)
-        gradients = self._backend.backward(*saved, call), Reference().backward(*saved, call)
+        gradients = []
+        for backend in (self._backend, Reference()):
+            of_mask = []
+            if call.mask is not None and "mask_grad" in self._sample.features:
+                of_mask = [torch.zeros_like(call.mask, dtype=torch.float32)]
+                call = replace(call, mask_grad=of_mask[0])
+            gradients.append([*backend.backward(*saved, call), *of_mask])
         return torch.stack([_relative(*pair) for pair in zip(*gradients, strict=True)]).max()
 
     def _difference(
@@ -162,13 +173,16 @@ class _Probe:
         right = 0 if wanted & {"causal", "window"} else None
         cuts = keys.new_tensor([0, sample.keys * 7 // 20, sample.keys])
         shown = keys.lt(200).logical_and(keys % 7 != 4) | (keys > 450)
+        mask = ((keys - keys[:, None]) % 3 != 1)[None, None] if "mask" in wanted else None
+        if mask is not None and sample.additive_mask:
+            mask = (keys % 4 / 2).where(mask, -torch.inf).to(sample.dtype)
         return Call(
             scale=0.8 * sample.head_size**-0.5,
             lo=left and -left,
             hi=right,
             softcap=2.0 if "softcap" in wanted else None,
             key_mask=shown[None] if "key_mask" in wanted else None,
-            mask=((keys - keys[:, None]) % 3 != 1)[None, None] if "mask" in wanted else None,
+            mask=mask,
             packing=Packing(cuts, cuts, left, right) if "packed" in wanted else None,
             dropout=Dropout(keys.new_tensor([7]), 26) if "dropout" in wanted else None,
             deterministic="deterministic" in wanted,

@@ -6,28 +6,32 @@ import torch
 
 from ..common.errors import UnsupportedError
 from ..common.memory import is_capturing
-from .contract import FEATURES, Backend
+from .contract import FEATURES, Backend, is_rocm
 from .cpu import Cpu
-from .cudnn import Cudnn
+from .cudnn import Cudnn, decodes_wrongly
 from .hopper import Hopper
 from .portable import Portable
 from .problem import Problem
 from .reference import Reference
 from .torch_efficient import TorchEfficient
 from .torch_flash import TorchFlash
+from .torch_mps import TorchMps
 from .vendors import Flash2, Flash3, Flash4, Hub, Npu, Sage, Vendor
 
 # The candidates of `auto`: fastest first, on Hopper with 16-bit input.
 _EXACT: list[Backend] = [
     *(Hopper(), Flash3(), Flash4(), Cudnn(), Portable(), TorchFlash(), Flash2(), TorchEfficient()),
-    *(Npu(), Cpu(), Reference()),
+    *(Npu(), TorchMps(), Cpu(), Reference()),
 ]
+# The Hub's versions are those of diffusers 0.43. These earlier ones serve if those don't load.
+_FLASH2_ON_HUB = Hub("kernels-community/flash-attn2", 3, "flash_attn_interface")
+_SAGE_ON_HUB = Hub("kernels-community/sage-attention", 2)
 # These are approximate, or would have to be downloaded.
 _ONLY_WHEN_NAMED = [
     Sage(),
-    Flash2("flash_hub", Hub("kernels-community/flash-attn2", 3, "flash_attn_interface")),
+    Flash2("flash_hub", replace(_FLASH2_ON_HUB, version=4, earlier=_FLASH2_ON_HUB)),
     Flash3("_flash_3_hub", Hub("kernels-community/flash-attn3", 1, "flash_attn_interface")),
-    Sage("sage_hub", Hub("kernels-community/sage-attention", 2)),
+    Sage("sage_hub", Hub("SageAttention/sage-attention", 3, earlier=_SAGE_ON_HUB)),
 ]
 BUILT_IN = {backend.name: backend for backend in (*_EXACT, *_ONLY_WHEN_NAMED)}
 BACKENDS = dict(BUILT_IN)
@@ -121,10 +125,15 @@ def _is_short_training(problem: Problem) -> bool:
 
 def _first_choices(problem: Problem) -> tuple[str, ...]:
     if problem.device.type != "cuda":
-        return "npu", "cpu", "reference"
-    if torch.cuda.get_device_capability(problem.device) < (9, 0) or problem.dtype.itemsize != 2:
+        return "npu", "torch_mps", "cpu", "reference"
+    is_before_hopper = torch.cuda.get_device_capability(problem.device) < (9, 0)
+    if is_before_hopper or is_rocm() or problem.dtype.itemsize != 2:
         # FlashAttention 2 was written for Ampere, and the efficient kernel is made for fp32.
+        # On ROCm, torch's kernels are tuned for the GPU, and ours isn't.
         return "torch_flash", "flash2", "torch_efficient"
+    if problem.queries == 1 and decodes_wrongly(problem.device):
+        # `cudnn` would have to run its kernel for many queries. It comes after all of these.
+        return "flash4", "torch_flash", "flash2", "triton", "torch_efficient"
     first: tuple[str, ...] = ()
     if _cudnn_beats_hopper(problem):
         first = ("cudnn",)

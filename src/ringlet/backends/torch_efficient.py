@@ -1,4 +1,6 @@
-"""PyTorch's memory-efficient kernel: the one of its GPU kernels that takes fp32."""
+"""PyTorch's memory-efficient kernel: the one of its GPU kernels that takes fp32, or old GPUs."""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -9,10 +11,13 @@ from .contract import (
     Backend,
     Gradients,
     heads_first,
-    why_no_nvidia_gpu,
-    why_not_ampere,
+    is_rocm,
+    why_no_gpu,
     why_not_deterministic,
+    why_not_gpu,
+    why_not_head_size,
 )
+from .probe import probe_with_lse
 from .problem import Problem
 
 
@@ -22,16 +27,25 @@ class TorchEfficient(Backend):
     features = frozenset({"causal", "deterministic", "backward"})
 
     def why_unavailable(self) -> str | None:
-        return why_no_nvidia_gpu()
+        return why_no_gpu()
 
     def why_not(self, problem: Problem) -> str | None:
         if problem.head_size % 8 or problem.value_size % 8:
             sizes = f"{problem.head_size} and {problem.value_size}"
             return f"it takes head sizes that are multiples of 8, not {sizes}"
+        if is_rocm() and (reason := why_not_head_size(problem, 256)):
+            return reason  # There it is the same kernel as `torch_flash`.
         dtypes = (torch.float16, torch.bfloat16, torch.float32)
-        return why_not_ampere(problem, dtypes) or why_not_deterministic(problem)
+        return why_not_gpu(problem, dtypes, oldest=(5, 0)) or why_not_deterministic(problem)
+
+    def why_it_fails(self, problem: Problem) -> str | None:
+        if is_rocm() or _is_before_ampere(problem.device):
+            return probe_with_lse(self, problem, "a newer torch may run it")
+        return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        if q.dtype == torch.bfloat16 and _is_before_ampere(q.device):
+            q, k, v = q.float(), k.float(), v.float()
         out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
             *_arguments(q, k, v), None, True, 0.0, call.causal, scale=call.scale
         )
@@ -40,9 +54,11 @@ class TorchEfficient(Backend):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
-        queries = q.shape[1]
-        # The kernel reads the LSE in whole runs of 32, and assumes that `out` is contiguous.
-        padded = lse.new_full((*lse.shape[:2], queries + -queries % 32), torch.inf)
+        if q.dtype == torch.bfloat16 and _is_before_ampere(q.device):
+            dout, q, k, v, out = (x.float() for x in (dout, q, k, v, out))
+        # NVIDIA's kernel reads the LSE in whole runs of 32, and assumes that `out` is contiguous.
+        queries, run = q.shape[1], 1 if is_rocm() else 32
+        padded = lse.new_full((*lse.shape[:2], queries + -queries % run), torch.inf)
         padded[:, :, :queries] = lse
         dout, out = heads_first(aligned(dout.contiguous()), aligned(out.contiguous()))
         no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -56,6 +72,12 @@ class TorchEfficient(Backend):
                 x.unflatten(2, (k.shape[2], -1)).sum(3, dtype=wide(x.dtype)) for x in (dk, dv)
             )
         return dq, dk, dv
+
+
+@functools.cache
+def _is_before_ampere(device: torch.device) -> bool:
+    """Those GPUs have no bf16 kernel, so bf16 runs in fp32."""
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _arguments(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -13,12 +13,14 @@ from .contract import (
     Backend,
     Gradients,
     HeadsFirstLauncher,
-    why_no_nvidia_gpu,
-    why_not_ampere,
+    is_rocm,
+    why_no_gpu,
     why_not_deterministic,
+    why_not_gpu,
     why_not_head_size,
     window_of,
 )
+from .probe import probe_with_lse
 from .problem import Problem
 
 _forward = torch.ops.aten._flash_attention_forward.default
@@ -32,7 +34,7 @@ class TorchFlash(Backend):
     has_autograd = True
 
     def why_unavailable(self) -> str | None:
-        if reason := why_no_nvidia_gpu():
+        if reason := why_no_gpu():
             return reason
         built = torch.backends.cuda.is_flash_attention_available()
         return (
@@ -40,13 +42,22 @@ class TorchFlash(Backend):
         )
 
     def why_not(self, problem: Problem) -> str | None:
+        if is_rocm() and "window" in problem.features:
+            return "it doesn't support window on ROCm"
         return (
-            why_not_ampere(problem, (torch.float16, torch.bfloat16))
+            why_not_gpu(problem, (torch.float16, torch.bfloat16))
             or why_not_head_size(problem, 256)
             or why_not_deterministic(problem)
         )
 
+    def why_it_fails(self, problem: Problem) -> str | None:
+        if is_rocm() or _may_lack_shared_memory(problem):
+            return probe_with_lse(self, problem, "a newer torch may run it")
+        return None
+
     def accepts(self, block: Block) -> bool:
+        if is_rocm():  # Some builds align a band top-left, which only a square doesn't show.
+            return super().accepts(block)
         # The kernel silently drops a right window that is as long as the keys.
         diagonal = block.keys.stop - block.queries.stop
         return block.hi - diagonal < len(block.keys)
@@ -89,6 +100,14 @@ class TorchFlash(Backend):
             **named,
         )
         return dq, dk, dv
+
+
+def _may_lack_shared_memory(problem: Problem) -> bool:
+    """torch keeps these calls from the kernel, though newer FlashAttention 2 can run them."""
+    if "backward" not in problem.features or not 192 < problem.head_size <= 224:
+        return False
+    capability = torch.cuda.get_device_capability(problem.device)
+    return (8, 6) <= capability <= (8, 9) or capability[0] == 12
 
 
 def _options(q: Tensor, k: Tensor, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:

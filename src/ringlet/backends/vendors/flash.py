@@ -11,7 +11,7 @@ from ...kernels.common.call import Call
 from ...masks.band import Block
 from ..contract import Gradients, window_of
 from ..problem import Problem
-from .vendor import Vendor
+from .vendor import Vendor, on_inputs_device
 
 
 class Request(NamedTuple):
@@ -55,6 +55,7 @@ class Flash(Vendor):
             return right == 0
         return right < len(block.keys)  # FlashAttention 2 silently drops a longer one.
 
+    @on_inputs_device
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         if call.packing is None:
             out, lse, *_ = self.run_forward([*map(aligned, (q, k, v))], _dense(q, k, call))
@@ -65,6 +66,7 @@ class Flash(Vendor):
         out, lse, *_ = self.run_forward([aligned(x[0]) for x in (q, k, v)], request)
         return zeroed(out[None], ~seeing), lse.where(seeing, -torch.inf)[None]
 
+    @on_inputs_device
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:

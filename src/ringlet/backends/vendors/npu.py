@@ -1,6 +1,7 @@
 """Ascend's fused attention. Its masks are True where hidden."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,14 +11,15 @@ from torch import Tensor
 from ...common.memory import broadcast_part, part, zeroed
 from ...kernels.common.call import Call
 from ...masks.band import Block
-from ..contract import Gradients, why_not_deterministic, why_not_value_size, window_of
+from ..contract import Gradients, why_not_deterministic, why_not_value_size
 from ..problem import Problem
 from .sources import Package
-from .vendor import Vendor
+from .vendor import Vendor, on_inputs_device
 
 _FULL_MASK, _CAUSAL, _BAND = 1, 3, 4  # values of `sparse_mode`
 _OPEN = 2**31 - 1
 _ROWS = 2048  # queries in one dense mask, which keeps memory linear
+_LONGEST = 10**6  # queries or keys in one call: the vendor's limit is "1M"
 
 
 class _Part(NamedTuple):
@@ -28,6 +30,10 @@ class _Part(NamedTuple):
     options: dict[str, Any]
     empty: Tensor | None = None  # bool [batch, queries, heads], with any of size 1
     unseen: Tensor | None = None  # the same for keys
+
+    def is_all_of(self, q: Tensor, k: Tensor) -> bool:
+        lengths = len(self.queries), len(self.keys)
+        return self.empty is None and lengths == (q.shape[1], k.shape[1])
 
 
 class Npu(Vendor):
@@ -52,21 +58,31 @@ class Npu(Vendor):
     def accepts(self, block: Block) -> bool:
         return True
 
+    @on_inputs_device
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         out = lse = None
+        merges = k.shape[1] > _LONGEST  # If not, no two parts share a query.
         for each in _parts(q, k, call):
             own, highest, total, *_ = self.module.npu_fusion_attention(
                 *_rows(each, [q], [k, v]), q.shape[2], "BSND", scale=call.scale, **each.options
             )
             own_lse = highest[..., 0] + total[..., 0].log()
-            if each.empty is None:
+            if each.is_all_of(q, k):
                 return own, own_lse
             if out is None or lse is None:
-                out, lse = _nothing_seen(q)
-            part(out, 1, each.queries).copy_(zeroed(own, each.empty))
-            part(lse, 2, each.queries).copy_(own_lse.masked_fill(each.empty.mT, -torch.inf))
-        return _nothing_seen(q) if out is None or lse is None else (out, lse)
+                out, lse = _nothing_seen(q, torch.float32 if merges else q.dtype)
+            if each.empty is not None:
+                own = zeroed(own, each.empty)
+                own_lse = own_lse.masked_fill(each.empty.mT, -torch.inf)
+            rows, rows_lse = part(out, 1, each.queries), part(lse, 2, each.queries)
+            if merges:
+                share = (own_lse - rows_lse).nan_to_num().sigmoid().mT[..., None]
+                own, own_lse = rows.lerp(own.float(), share), rows_lse.logaddexp(own_lse)
+            rows.copy_(own)
+            rows_lse.copy_(own_lse)
+        return _nothing_seen(q, q.dtype) if out is None or lse is None else (out, lse)
 
+    @on_inputs_device
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
@@ -86,7 +102,7 @@ class Npu(Vendor):
                 scale_value=call.scale,
                 **each.options,
             )
-            if each.empty is None:
+            if each.is_all_of(q, k):
                 return dq, dk, dv
             sums = sums or _no_gradients(q, k, v)
             for total, tokens, x in zip(
@@ -97,9 +113,9 @@ class Npu(Vendor):
         return dq, dk, dv
 
 
-def _nothing_seen(q: Tensor) -> tuple[Tensor, Tensor]:
+def _nothing_seen(q: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     lse = q.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf, dtype=torch.float32)
-    return q.new_zeros(q.shape), lse
+    return q.new_zeros(q.shape, dtype=dtype), lse
 
 
 def _no_gradients(*tensors: Tensor) -> list[Tensor]:
@@ -126,13 +142,27 @@ def _parts(q: Tensor, k: Tensor, call: Call) -> Iterator[_Part]:
     queries, keys = range(q.shape[1]), range(k.shape[1])
     if call.key_mask is not None or call.mask is not None or call.packing is not None:
         yield from _masked_parts(queries, keys, q, call)
-    elif call.lo is None and call.hi is None:
-        yield _Part(queries, keys, {})
-    else:
-        left, right = (_OPEN if side is None else side for side in window_of(q, k, call))
-        mode = _CAUSAL if (left, right) == (_OPEN, 0) else _BAND
-        options = {"sparse_mode": mode, "pre_tockens": left, "next_tockens": right}
-        yield _Part(queries, keys, options | {"atten_mask": _triangle(q.device)})
+        return
+    lo = -len(queries) if call.lo is None else call.lo
+    whole = Block(queries, keys, lo, len(keys) if call.hi is None else call.hi)
+    for rectangle in itertools.product(_runs(queries, _LONGEST), _runs(keys, _LONGEST)):
+        if block := whole.clip(*rectangle):
+            yield _Part(block.queries, block.keys, _band_options(block, q.device))
+
+
+def _runs(tokens: range, longest: int) -> list[range]:
+    return [tokens[first : first + longest] for first in range(0, len(tokens), longest)]
+
+
+def _band_options(block: Block, device: torch.device) -> dict[str, Any]:
+    if block.is_full:
+        return {}
+    diagonal = block.keys.stop - block.queries.stop
+    left = diagonal - block.lo if block.hides_earlier_keys else _OPEN
+    right = block.hi - diagonal if block.hides_later_keys else _OPEN
+    mode = _CAUSAL if (left, right) == (_OPEN, 0) else _BAND
+    options = {"sparse_mode": mode, "pre_tockens": left, "next_tockens": right}
+    return options | {"atten_mask": _triangle(device)}
 
 
 def _masked_parts(queries: range, keys: range, q: Tensor, call: Call) -> Iterator[_Part]:
@@ -146,11 +176,12 @@ def _masked_parts(queries: range, keys: range, q: Tensor, call: Call) -> Iterato
     first, stop = first.clamp(min=0), stop.clamp(max=len(keys))
     # This reads the device. The vendor's own packed mode needs its lengths on the host too.
     reach = torch.stack([first.where(first < stop, len(keys)), stop.where(first < stop, 0)]).cpu()
-    for top in queries[::_ROWS]:
-        own = queries[top : top + _ROWS]
-        near = keys[int(part(reach[0], 0, own).min()) : int(part(reach[1], 0, own).max())]
-        if not near:
-            continue
+
+    def reached_by(own: range) -> range:
+        return keys[int(part(reach[0], 0, own).min()) : int(part(reach[1], 0, own).max())]
+
+    rectangles = [(a, b) for a in _runs(queries, _ROWS) for b in _runs(reached_by(a), _LONGEST)]
+    for own, near in rectangles:
         columns = torch.arange(near.start, near.stop, device=q.device)
         hidden = (columns < part(first, 0, own)[:, None]) | (columns >= part(stop, 0, own)[:, None])
         hidden = hidden[None, None]

@@ -11,7 +11,7 @@ from ...masks.band import Block
 from ..contract import why_not_value_size
 from ..problem import Problem
 from .sources import Package
-from .vendor import Vendor
+from .vendor import Vendor, on_inputs_device
 
 _LARGEST_VALUE = 256  # It sums 64 values at a time in fp16.
 _KEYS_IN_STEP = 64
@@ -54,6 +54,7 @@ class Sage(Vendor):
         # Cutting the keys would need an LSE to merge by. So `forward` completes the triangle.
         return super().accepts(block) or not self._has_lse
 
+    @on_inputs_device
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         size, extra = q.shape[3], call.hi or 0
         if call.hi is not None and (in_triangle := k.shape[1] - extra) < q.shape[1]:

@@ -1,5 +1,6 @@
 """Where a vendor's module comes from."""
 
+import contextlib
 import importlib
 import importlib.util
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Hub:
     repository: str
     version: int
     submodule: str | None = None
+    earlier: "Hub | None" = None  # A machine may hold only that one, or have no build of this one.
 
     @property
     def advice(self) -> str:
@@ -46,6 +48,9 @@ class Hub:
             module = kernels.get_kernel(self.repository, version=self.version)
             return getattr(module, self.submodule) if self.submodule else module
         except Exception as error:
+            if self.earlier:
+                with contextlib.suppress(MissingError):
+                    return self.earlier.load()
             cause = " ".join(str(error).split())[:300]
             raise MissingError(
                 f"version {self.version} of {self.repository} doesn't load from the Hub ({cause}); "

@@ -1,16 +1,37 @@
 """What the adapters of all vendors' kernels share: loading, and a probe before the first use."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
-from ..contract import Backend, why_no_nvidia_gpu, why_not_ampere
+from ..contract import Backend, why_no_nvidia_gpu, why_not_gpu
 from ..probe import probe
 from ..problem import Problem
 from .sources import Hub, MissingError, Package
 
 _HALVES = (torch.float16, torch.bfloat16)
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def on_inputs_device(method: Method) -> Method:
+    """Make the device of the first tensor current for the call, and no longer.
+
+    FlashAttention 4 launches on whichever is current, and SageAttention changes it for good.
+    """
+
+    @functools.wraps(method)
+    def guarded(self: Backend, first: Tensor, *others: Any) -> Any:
+        index = first.get_device()
+        if index < 0 or index == torch.accelerator.current_device_index():
+            return method(self, first, *others)
+        with torch.accelerator.device_index(index):
+            return method(self, first, *others)
+
+    return cast(Method, guarded)
 
 
 class Vendor(Backend):
@@ -48,7 +69,7 @@ class Vendor(Backend):
         if problem.device.type != self.device_type:
             return f"it needs tensors on {self.device_type}, and q is on {problem.device}"
         if self.device_type == "cuda":
-            return why_not_ampere(problem, self.dtypes)
+            return why_not_gpu(problem, self.dtypes)
         if problem.dtype not in self.dtypes and not self.reads(torch.float8_e4m3fn, problem):
             return f"it takes {' or '.join(map(str, self.dtypes))}, and q is {problem.dtype}"
         return None

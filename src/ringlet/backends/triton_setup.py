@@ -1,0 +1,28 @@
+"""Whether Triton can work on this machine, and what to advise if not."""
+
+import functools
+import importlib.metadata
+import re
+
+
+def install_advice() -> str:
+    """torch pins its Triton, and `torch.compile` may break on any other."""
+    required = importlib.metadata.requires("torch") or []
+    pins = [line.split(";")[0].strip() for line in required if re.match(r"triton\s*[=~]=", line)]
+    return f"run `pip install '{pins[0] if pins else 'triton>=3.6'}'`"
+
+
+@functools.cache
+def why_no_driver() -> str | None:
+    """Triton imports anywhere, but builds a C module before its first launch on a GPU."""
+    import triton
+
+    try:
+        triton.runtime.driver.active  # noqa: B018
+    except Exception as error:  # It may lack a compiler, Python.h or libcuda.
+        cause = " ".join(str(error).split())[:200]
+        return (
+            f"Triton can't build its driver ({cause}); install a C compiler such as gcc, and "
+            "Python's headers, or name a compiler in the CC environment variable"
+        )
+    return None
