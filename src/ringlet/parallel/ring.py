@@ -28,7 +28,7 @@ def visit(
         everything = gather_tokens(ring, schedule.all_keys, pack([k, v], k.dtype))
         yield 0, unpack(everything, [k.shape[2:], v.shape[2:]])
         return
-    held = [k.contiguous(), v.contiguous()]  # In one batch of transfers, they need no pack.
+    held = [k.contiguous(), v.contiguous()]  # They travel side by side, and need no pack.
     for hop in range(ring.size):
         owner, previous = (ring.rank - hop) % ring.size, (ring.rank - hop - 1) % ring.size
         tokens, coming = schedule.all_keys.counts[previous], []

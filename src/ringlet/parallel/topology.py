@@ -60,7 +60,11 @@ def measure_topology() -> Topology:
 
 
 def _speed(rings: list[list[int]]) -> float:
-    """With every rank sending to the next in its ring, all at once."""
+    """With every rank sending to the next in its ring, all at once.
+
+    On NVLink the transfer lasts only about 0.2 ms, so launching it and waiting for it would show.
+    The cost model counts latency apart, so the time of a transfer of one byte is taken off.
+    """
     collectives, device = Collectives(dist.group.WORLD), torch.device("cpu")
     if dist.get_backend() != "gloo":
         device = torch.accelerator.current_accelerator(check_available=True) or device
@@ -68,13 +72,16 @@ def _speed(rings: list[list[int]]) -> float:
     place = ring.index(collectives.rank)
     size = _TRIAL_BYTES["cpu" if device.type == "cpu" else "accelerator"]
     sent, received = torch.zeros(2, size, dtype=torch.uint8, device=device)
-    sends, receives = [(sent, ring[(place + 1) % len(ring)])], [(received, ring[place - 1])]
-    times = []
-    for _ in range(4):
+    after, before = ring[(place + 1) % len(ring)], ring[place - 1]
+
+    def seconds_for(count: int) -> float:
         collectives.all_gather(sent[:1]).cpu()  # so that all start together
         start = time.perf_counter()
         if len(ring) > 1:
-            collectives.start(sends, receives)()
+            collectives.start([(sent[:count], after)], [(received[:count], before)])()
         received[:1].cpu()
-        times.append(time.perf_counter() - start)
-    return size / collectives.all_gather(torch.tensor(min(times), device=device)).max().item()
+        return time.perf_counter() - start
+
+    whole, latency = (min(seconds_for(count) for _ in range(4)) for count in (size, 1))
+    seconds = max(whole - latency, whole / 4)  # On a busy host, the difference is mostly noise.
+    return size / collectives.all_gather(torch.tensor(seconds, device=device)).max().item()
