@@ -9,8 +9,8 @@ import ringlet
 
 ROOT = Path(ringlet.__file__).parent
 LAYERS = """
-    common masks quantization kernels backends parallel execution dispatch compiler
-    diffusers transformers models conformance shapes cli
+    common masks quantization kernels backends parallel execution dispatch attachments
+    compiler diffusers transformers models conformance shapes cli
 """.split()  # noqa: SIM905
 
 

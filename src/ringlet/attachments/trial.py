@@ -1,0 +1,66 @@
+"""The trial of whether a function treats each token alone."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from .effects import undone
+
+
+def why_not_tokenwise(function: Callable[[Tensor], Any], x: Tensor, dim: int) -> str | None:
+    """None if `function` gives for shards of `x` along `dim` the shards of what it gives for `x`.
+
+    It may return several tensors. The reason reads on from the function's name. The random state
+    and whatever the function records are left as they were. Give it 8 tokens or more, all unlike.
+    """
+    length = x.shape[dim]
+    # Unequal shards, of which one is a single token: that shows up any statistic of the tokens.
+    cuts = sorted({0, 1, max(length // 3, 1), length})
+    try:
+        whole = _run(function, x)
+        shards = [_run(function, x.narrow(dim, a, b - a)) for a, b in pairwise(cuts)]
+    except Exception as error:
+        return f"fails on other numbers of tokens ({type(error).__name__}: {error})"
+    if all(len(shard) == len(whole) for shard in shards) and all(map(_agree, whole, *shards)):
+        return None
+    return "mixes tokens, depends on their number or positions, or draws noise for each"
+
+
+def _run(function: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
+    with torch.no_grad(), undone(function, x.device):
+        result = function(x.clone(memory_format=torch.contiguous_format))
+        return [y.clone() for y in tree_leaves(result) if isinstance(y, Tensor)]
+
+
+def _agree(whole: Tensor, *shards: Tensor) -> bool:
+    if any(shard.dim() != whole.dim() for shard in shards):
+        return False
+    dims = {d for shard in shards for d, size in enumerate(shard.shape) if size != whole.shape[d]}
+    if not dims:  # It has no tokens.
+        return all(_is_close(whole, shard) for shard in shards)
+    dim = min(dims)
+    if len(dims) > 1 or sum(shard.shape[dim] for shard in shards) != whole.shape[dim]:
+        return False
+    parts = whole.split([shard.shape[dim] for shard in shards], dim)
+    return all(map(_is_close, parts, shards))
+
+
+def _is_close(a: Tensor, b: Tensor) -> bool:
+    """A GEMM may round differently for another number of rows."""
+    if torch.equal(a, b) or not a.is_floating_point():
+        return torch.equal(a, b)
+    step = torch.finfo(a.dtype).eps
+    if torch.is_autocast_enabled(a.device.type):
+        step = max(step, torch.finfo(torch.get_autocast_dtype(a.device.type)).eps)
+    elif (
+        a.dtype == torch.float32
+        and a.is_cuda
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    ):
+        step = 2**-10
+    a, b = (x.float().nan_to_num(0, 0, 0) for x in (a, b))
+    return bool((a - b).abs().max() <= max(2 * step, 1e-5) * a.abs().max())
