@@ -3,7 +3,8 @@
 from .backends.contract import Backend
 from .backends.problem import Problem
 from .common.errors import UnsupportedError
-from .dispatch.calls import attention, explain, register_backend, use_backend
+from .dispatch.calls import attention, explain, register_backend
+from .dispatch.default_backend import use_backend
 from .dispatch.sdpa import scaled_dot_product_attention
 from .kernels.common.call import Call
 from .models.calls import (

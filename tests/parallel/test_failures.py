@@ -28,11 +28,9 @@ def failures(pool, *args, **kwargs):
     return [failure.splitlines()[-1] for _, failure in pool.attempt(*args, **kwargs) if failure]
 
 
-@pytest.fixture(scope="module")
-def pair():
-    pool = Ranks(2)  # Not the shared one: only a signature's first call is checked.
-    yield pool
-    pool.close()
+@pytest.fixture
+def pair(ranks):
+    return ranks(2)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +95,7 @@ def test_an_absent_rank_is_an_error_and_not_a_hang(dies, warm):
         if warm:
             pool.run(call)
         failure = failures(pool, call_without_rank_1, dies)[0]
-        assert "Error" in failure
-        assert warm or "Ranks [1] didn't join this call" in failure
+        assert "Ranks [1] didn't join this call" in failure
     finally:
         pool.close()
 

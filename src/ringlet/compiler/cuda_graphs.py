@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ..dispatch.arguments import default_backend
+from ..dispatch.default_backend import default_backend
 from ..parallel.lockstep import is_parallel
 from ..parallel.replays import recording_host_steps
 from .snapshot import Snapshot

@@ -6,7 +6,7 @@ arguments and of torch's state has to be in `signature_of` too.
 
 import math
 import os
-import threading
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from ..common.memory import swap_layout
 from ..execution.inputs import Inputs, Options
 from ..parallel.sharding import Sharding
 from ..quantization import FP8
+from .default_backend import backend_of_block, default_backend, defaults, histories
 
 _DIMENSIONS = {"bshd": 4, "bhsd": 4, "sbhd": 4, "thd": 3}
 # `os.environ.get` raises and catches twice for an unset variable, which is a twentieth of a call.
@@ -42,18 +43,6 @@ class Settings(NamedTuple):
     memory_order: str = ""  # of the output. By default it follows q's.
 
 
-class _Defaults(threading.local):
-    def __init__(self) -> None:
-        self.backend: str | None = None  # set by `use_backend`
-
-
-defaults = _Defaults()
-
-
-def default_backend() -> str:
-    return defaults.backend or os.environ.get("RINGLET_BACKEND") or "auto"
-
-
 def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tuple[Any, ...]:
     """The key of a call's prepared call. It has no shapes. Every eager call waits for this."""
     q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given
@@ -74,7 +63,7 @@ def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tup
         settings[0] == "bhsd" and not settings[-1] and _is_transposed(q),
         needs_gradient and 1 + _is_on_default_stream(q),
         torch._C._get_deterministic_algorithms(),
-        defaults.backend,
+        backend_of_block() if histories else defaults.backend,
         _RAW_ENVIRONMENT.get(_RAW_VARIABLE),
     )  # fmt: skip
 
@@ -191,6 +180,7 @@ def _check_qkv(q: Any, k: Any, v: Any, layout: str) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+        _check_is_dense(name, x)
         if x.ndim != dimensions:
             raise ValueError(
                 f"{name} has shape {list(x.shape)}, but layout={layout!r} has "
@@ -199,10 +189,35 @@ def _check_qkv(q: Any, k: Any, v: Any, layout: str) -> None:
 
 
 def _check_others(others: tuple[Any, ...]) -> None:
-    for x in others:
+    for name, x in zip(Inputs._fields[3:], others, strict=True):
         if x is not None and not isinstance(x, Tensor):
-            name = next(n for n, y in zip(Inputs._fields[3:], others, strict=True) if y is x)
             raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+        if x is not None:
+            _check_is_dense(name, x)
+
+
+def _check_is_dense(name: str, x: Tensor) -> None:
+    """Some tensors only stand for values, and their memory holds something else."""
+    if is_causal_bias(x):
+        raise TypeError(
+            f"{name} is a CausalBias, which holds no values. Pass causal=True for "
+            "causal_lower_right, or give it to ringlet.scaled_dot_product_attention."
+        )
+    if x.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor. Pass its values() with layout='thd', and its offsets() "
+            "as cu_seqlens_q or cu_seqlens_k."
+        )
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} has layout {x.layout}. Pass {name}.to_dense().")
+
+
+def is_causal_bias(x: Any) -> bool:
+    """Without importing that class, which takes seconds."""
+    if type(x) is Tensor:
+        return False
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(x, module.CausalBias)
 
 
 def _autocast(x: Tensor) -> Tensor:

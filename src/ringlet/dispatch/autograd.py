@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.errors import UnsupportedError
 from ..execution import executor
 from ..execution.inputs import Inputs
 from ..execution.plan import Plan
@@ -28,6 +29,12 @@ class EagerAttention(torch.autograd.Function):
         # With `create_graph`, the op is what refuses a second derivative.
         if is_traced() or torch.is_grad_enabled() or not {type(dout), type(dlse)} <= _PLAIN:
             return None, *input_gradients(ctx, dout, dlse, backward_op)
+
+        if dout is not None and torch._C._functorch.is_legacy_batchedtensor(dout):
+            raise UnsupportedError(
+                "The gradients are batched, by is_grads_batched=True or vectorize=True. Use "
+                "torch.func.jacrev, or torch.vmap of torch.func.vjp."
+            )
 
         def backward(*arguments: Any) -> list[Tensor]:
             return executor.backward(ctx.plan, *arguments[:-1])

@@ -1,23 +1,23 @@
 """The public calls."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..backends import registry
 from ..backends.contract import Backend
 from ..backends.problem import Problem
 from ..backends.registry import Explanation
+from ..common.derivatives import refuse_tangent
 from ..common.memory import swap_layout
 from ..execution import executor
 from ..execution.inputs import Inputs, Options
 from ..parallel.sharding import Sharding
-from . import custom_ops
-from .arguments import Settings, as_inputs, autocast, defaults, parse_options
+from . import custom_ops, transforms
+from .arguments import Settings, as_inputs, autocast, parse_options
 from .autograd import EagerAttention
 from .custom_ops import is_traced
 from .prepared import find_prepared_call, forget_prepared_calls, prepare
@@ -108,9 +108,16 @@ def run(given: Inputs, settings: tuple[Any, ...], sharding: Any = None) -> tuple
     """
     if torch._C._is_any_autocast_enabled():
         given = autocast(given)
+    if forward_ad._current_level >= 0:
+        for name, x in zip(Inputs._fields, given, strict=True):
+            refuse_tangent(name, x)
     if is_traced():
         options = parse_options(given, named := Settings(*settings), sharding, is_eager=False)
-        out, lse = custom_ops.attend(as_inputs(given, named), options)
+        is_transformed = (
+            not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+        )
+        shell = transforms.attend if is_transformed else custom_ops.attend
+        out, lse = shell(as_inputs(given, named), options)
     else:
         try:
             prepared, inputs, is_heads_first = find_prepared_call(given, settings, sharding)
@@ -164,16 +171,6 @@ def normalize(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Inputs, 
     parsed = parse_options(given, settings, named["sharding"], is_eager=True)
     draws = given.seed is None
     return as_inputs(given, settings._replace(dropout_p=0.0) if draws else settings), parsed
-
-
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """In this thread, run the calls that don't name a backend on this one."""
-    previous, defaults.backend = defaults.backend, registry.canonical(name)
-    try:
-        yield
-    finally:
-        defaults.backend = previous
 
 
 def register_backend(backend: Backend) -> None:

@@ -4,6 +4,7 @@ The whole call is one op, collectives included. The compiler then never traces p
 selection, and one graph serves every length.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..common import memory
+from ..common.derivatives import refuse_second_derivative
 from ..execution import executor
 from ..execution.inputs import Inputs, Options, output_dtype
 from ..execution.overlap import head_groups
 from ..execution.plan import Plan
 from ..parallel import even_ulysses
 from ..parallel.mesh import MESHES
+from .default_backend import backend_of_block, histories
 from .gradients import input_gradients, save
 from .prepared import prepare
 
@@ -75,6 +78,9 @@ def _regroup(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
 
 def _planned(arguments: tuple[Any, ...]) -> tuple[Plan, Inputs]:
     inputs, options = _regroup(arguments)
+    if histories and options.backend == "auto" and torch._C._current_graph_task_id() != -1:
+        # The compiler has read the default of the backward's thread: see Note [Recomputation].
+        options = options._replace(backend=backend_of_block() or "auto")
     try:
         return prepare(inputs, options).plan(inputs), inputs
     except Exception as error:
@@ -148,6 +154,18 @@ def _(dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, *arguments: A
     return gradients
 
 
+def _one_by_one(op: Any, info: Any, dims: Any, *arguments: Any) -> Any:
+    """The rule for `vmap`. torch's own loop warns, and takes no op that returns a list."""
+
+    def slice_of(index: int) -> list[Any]:
+        pairs = zip(arguments, dims, strict=True)
+        return [x.select(dim, index) if isinstance(dim, int) else x for x, dim in pairs]
+
+    results = [op(*slice_of(index)) for index in range(info.batch_size)]
+    stacked = type(results[0])(map(torch.stack, zip(*results, strict=True)))
+    return stacked, type(stacked)([0] * len(stacked))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     save(ctx, _regroup(inputs)[1], inputs[:_INPUTS], output)
 
@@ -157,3 +175,6 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
 
 
 _attention_op.register_autograd(_differentiate, setup_context=_save)
+_attention_backward_op.register_autograd(refuse_second_derivative)
+for _op in (_attention_op, _attention_backward_op):
+    _op.register_vmap(functools.partial(_one_by_one, _op))

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from ..common.derivatives import refuse_tangent
 from ..execution.inputs import Inputs, Options
 
 # From dout, dlse, out, the LSE, the inputs and the options, to dq, dk, dv and perhaps the mask's.
@@ -22,6 +24,9 @@ def input_gradients(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, backward: Backward
 ) -> list[Tensor | None]:
     """In the order of `Inputs`."""
+    if forward_ad._current_level >= 0:
+        refuse_tangent("The output's gradient", dout)
+        refuse_tangent("The LSE's gradient", dlse)
     out, lse, *tensors = ctx.saved_tensors
     inputs, options = Inputs._make(tensors), ctx.options
     dout = torch.zeros_like(out) if dout is None else dout

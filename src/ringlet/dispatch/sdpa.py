@@ -1,12 +1,13 @@
 """A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..execution.inputs import Inputs
-from .arguments import Settings
+from .arguments import Settings, is_causal_bias
 from .calls import run
 
 
@@ -24,15 +25,30 @@ def scaled_dot_product_attention(
     """Attention with torch's signature and meaning.
 
     Tensors are [..., heads, tokens, size], their leading dimensions broadcast, and `is_causal` is
-    aligned at the top left.
+    aligned at the top left. `attn_mask` may be a bias from `torch.nn.attention.bias`.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+        if x.is_nested:
+            raise TypeError(
+                f"{name} is a nested tensor. Call ringlet.attention on its values(), with "
+                "layout='thd', and its offsets() as cu_seqlens_q or cu_seqlens_k."
+            )
         if x.dim() < 2:
             raise ValueError(f"{name} has shape {list(x.shape)}. It needs [..., tokens, size].")
-    if attn_mask is not None and not isinstance(attn_mask, Tensor):
-        raise TypeError(f"attn_mask is a {type(attn_mask).__name__}. Pass a tensor.")
+    top_left = True
+    if attn_mask is not None and type(attn_mask) is not Tensor:
+        if not isinstance(attn_mask, Tensor):
+            raise TypeError(f"attn_mask is a {type(attn_mask).__name__}. Pass a tensor.")
+        if is_causal_bias(attn_mask):
+            top_left = _is_top_left(attn_mask, query.shape[-2], key.shape[-2], is_causal)
+            attn_mask, is_causal = None, True
+        elif _has_own_meaning(attn_mask):
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal,
+                scale=scale, enable_gqa=enable_gqa,
+            )  # fmt: skip
 
     of_q, of_k, of_v, leading = query.shape, key.shape, value.shape, None
     is_usual = len(of_q) == len(of_k) == len(of_v) == 4 and of_q[0] == of_k[0] == of_v[0]
@@ -42,9 +58,28 @@ def scaled_dot_product_attention(
             attn_mask = _one_batch(attn_mask, leading[:-1], attn_mask.shape[-3])
     mask, key_mask = as_key_mask(attn_mask, of_k[-2])
     given = Inputs(query, key, value, mask, key_mask=key_mask)
-    settings = Settings("bhsd", scale, bool(is_causal), dropout_p=dropout_p, top_left=True)
+    settings = Settings("bhsd", scale, bool(is_causal), dropout_p=dropout_p, top_left=top_left)
     out = run(given, settings)[0]
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
+
+
+def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, and is_causal is True. Pass only one of them.")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return True  # torch ignores the lengths of these too.
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, but there are "
+            f"{queries} and {keys}. Pass causal_lower_right({queries}, {keys})."
+        )
+    return False
+
+
+def _has_own_meaning(mask: Tensor) -> bool:
+    """Whether its class takes over torch's functions, so that only torch's call can tell it."""
+    handler = getattr(type(mask).__torch_function__, "__func__", None)
+    return handler not in (None, Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
 
 
 def _are_grouped(heads: int, kv_heads: int, enable_gqa: bool) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from ..common.derivatives import refuse_tangent
 from .agreement import Header
 from .config import ContextParallelConfig, ParallelConfig, unwrap
 from .exchange import gather_tokens, sum_tokens
@@ -73,6 +75,8 @@ class Sharding:
         """
         if self._mesh.size == 1:
             return self.split(x, dim)
+        if forward_ad._current_level >= 0:
+            refuse_tangent("x", x)
         whole = _gather(x.movedim(dim, 0), self._mesh.name, list(self._lengths), self.order)
         return whole.movedim(0, dim).contiguous()
 
