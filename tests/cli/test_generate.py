@@ -1,12 +1,8 @@
 import math
 import os
 import re
-import signal
-import sys
-import time
 
 import imageio.v3 as imageio
-import psutil
 import pytest
 import torch
 from PIL import Image
@@ -16,20 +12,14 @@ from ringlet.cli.generate.verify import Verification
 from ringlet.shapes.model import ShapesPipeline
 from ringlet.shapes.pictures import COLOURS
 from tests.support.cases import GPU
-from tests.support.commands import TORCHRUN, python
+from tests.support.commands import TORCHRUN
 from tests.support.flux import draw, tiny_pipeline
+from tests.support.generating import generate
 from tests.support.pictures import assert_shows
 from tests.support.wan import tiny_wan
 
-GENERATE = ["-m", "ringlet", "generate"]
 SMALL = ["--height", "40", "--width", "24", "--steps", "2"]
 DEFAULT_PROMPT = "A cat holding a sign that says hello"
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-ON_CPU["PYTHONWARNINGS"] = "ignore:CUDA is not available"  # from importing diffusers 0.36
-
-
-def generate(folder, *arguments, launcher=(), env=ON_CPU, fresh=False):
-    return python(*launcher, *GENERATE, *arguments, cwd=folder, env=env, fresh=fresh)
 
 
 def shape_in(picture):
@@ -54,6 +44,7 @@ def test_the_first_run(tmp_path):
     assert re.match(r"Saved ringlet.png: backend cpu, ring 1 x Ulysses 2, [\d.]+ s", done.stdout)
     assert done.stdout.endswith("Verified.\n")
     assert done.stderr.count(" 0/12") == 1
+    assert all("/12 [" in line for line in done.stderr.splitlines() if line)  # Imports are silent.
     picture = imageio.imread(tmp_path / "ringlet.png")
     assert picture.shape == (256, 256, 3) and shape_in(picture) == "red circle"
 
@@ -92,45 +83,6 @@ def test_compiled_over_nccl(tmp_path):
 def test_the_built_in_model_draws_its_prompt(prompt):
     [picture] = ShapesPipeline.trained()(f"A {prompt}.", torch.Generator().manual_seed(0)).images
     assert shape_in(picture * 255) == prompt
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--backend", "hopper"], "--backend hopper is missing: it needs an NVIDIA GPU"),
-        (["-o", "missing/a.png"], "--output missing/a.png isn't in a writable folder"),
-        (["-o", "a.txt"], "--output a.txt isn't named like an image"),
-        (["./nowhere"], "MODEL './nowhere' didn't load"),
-        (["--prompt", "a cat"], "--prompt is 'a cat', but the built-in model knows only a colour"),
-        (["--ring", 1, "--width", 30], "--width is 30. This model needs a multiple of 8"),
-    ],
-)
-def test_bad_input_gives_one_message(tmp_path, arguments, message):
-    # The last case makes every import, so in a new interpreter it shows that they print nothing.
-    done = generate(tmp_path, *arguments, fresh="--width" in arguments)
-    assert done.returncode == 1
-    assert done.stderr.startswith(f"Error: {message}") and done.stderr.count("\n") == 1
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("event", ["ctrl-c", "a rank dies"])
-def test_all_ranks_end_together(tmp_path, event):
-    log = tmp_path / "log"
-    with log.open("w") as stream:
-        command = [sys.executable, *GENERATE, "--steps", "5000"]
-        launcher = psutil.Popen(command, cwd=tmp_path, env=ON_CPU, stderr=stream)
-    while "1/5000" not in log.read_text() and launcher.poll() is None:
-        time.sleep(0.2)
-    ranks = {child.environ().get("RANK"): child for child in launcher.children()}
-    if event == "ctrl-c":
-        launcher.send_signal(signal.SIGINT)
-        status, message = 130, "Interrupted. All ranks have ended."
-    else:
-        ranks["1"].kill()
-        status, message = 1, "Error: Rank 1 was killed by SIGKILL. All ranks have ended."
-    assert launcher.wait(60) == status
-    assert not ranks["0"].is_running() and not ranks["1"].is_running()
-    assert log.read_text().endswith(f"{message}\n") and "Traceback" not in log.read_text()
 
 
 def test_verify_fails_on_a_slightly_wrong_attention(capsys):

@@ -5,6 +5,8 @@ imports Ringlet itself. It can't show what the libraries do when they are first 
 the interpreter shuts down. A test of that passes `fresh=True`.
 """
 
+import contextlib
+import functools
 import os
 import runpy
 import signal
@@ -12,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -24,32 +28,58 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 
 def python(*arguments, cwd=None, env=None, fresh=False):
     """`python -m module`, `python -c code` or `python script`, as a `CompletedProcess`."""
+    with started(*arguments, cwd=cwd, env=env, fresh=fresh) as running:
+        return subprocess.CompletedProcess(
+            arguments, running.wait(), running.stdout.read_text(), running.stderr.read_text()
+        )
+
+
+class Running(NamedTuple):
+    pid: int
+    wait: Callable  # for the exit status, which is None if a timeout in seconds passes first
+    stdout: Path
+    stderr: Path
+
+
+@contextlib.contextmanager
+def started(*arguments, cwd=None, env=None, fresh=False, fresh_ranks=False):
+    """The same command, while it runs."""
     command = [sys.executable, *map(str, arguments)]
-    if fresh or torch.cuda.is_available():  # CUDA doesn't survive a fork.
-        return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, name) for name in ("stdout", "stderr")]
-        for log in logs:
-            log.touch()
-        place = cwd or os.getcwd(), dict(os.environ if env is None else env)
-        process = preloaded().Process(target=_serve, args=(command, *place, logs))
-        process.start()
+        with logs[0].open("w") as stdout, logs[1].open("w") as stderr:
+            if fresh or torch.cuda.is_available():  # CUDA doesn't survive a fork.
+                process = subprocess.Popen(command, cwd=cwd, env=env, stdout=stdout, stderr=stderr)
+            else:
+                place = cwd or os.getcwd(), dict(os.environ if env is None else env)
+                job = command, *place, logs, fresh_ranks
+                process = preloaded().Process(target=_serve, args=job)
+                process.start()
         try:
-            process.join()
+            yield Running(process.pid, functools.partial(_wait, process), *logs)
         finally:
-            if process.is_alive():  # The test has timed out.
+            if _wait(process, 0) is None:  # The test has failed, or timed out.
                 for rank in psutil.Process(process.pid).children(recursive=True):
                     rank.kill()
                 process.kill()
-        return subprocess.CompletedProcess(command, process.exitcode, *map(Path.read_text, logs))
 
 
-def _serve(command, cwd, env, logs):
+def _wait(process, timeout=None):
+    if isinstance(process, subprocess.Popen):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout)
+        return process.returncode
+    process.join(timeout)
+    return process.exitcode
+
+
+def _serve(command, cwd, env, logs, fresh_ranks):
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
     collect_less()
     os.chdir(cwd)
-    SubprocessHandler._popen = _fork_rank
+    if not fresh_ranks:
+        SubprocessHandler._popen = _fork_rank
     _become(command, env, [log.open("w") for log in logs])
 
 

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from ...backends import registry
 from ...shapes.pictures import read_prompt
 from ..devices import accelerators
+from ..failure import one_line
 from .job import Job
 from .launch import launch
 
@@ -45,7 +46,7 @@ def generate(
     ] = False,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", dir_okay=False, help="Default: ringlet.png, or ringlet.mp4."),
+        Option("--output", "-o", readable=False, help="Default: ringlet.png, or ringlet.mp4."),
     ] = None,
 ) -> None:
     """Generate an image or a video, sharing each step among ranks."""
@@ -54,10 +55,10 @@ def generate(
             raise ImportError(f"{package} is missing. Run `pip install 'ringlet[models]'`.")
     registry.require(backend, "--backend")
     ring, ulysses = _degrees(ring, ulysses)
-    if os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
+    if output and os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
         from .saving import check_output
 
-        check_output(output or Path("ringlet.png"))
+        check_output(output)
     if prompt is None:
         prompt = "A cat holding a sign that says hello" if model else "a red circle"
     if model is None:
@@ -79,10 +80,15 @@ def generate(
         verify,
         str(output) if output else None,
     )
+    # If NCCL registers a CUDA graph's buffers, it can hang on torch's expandable segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if dist.is_torchelastic_launched() or ring * ulysses == 1:
         from .rank import run  # Importing diffusers takes seconds, which the launcher can spare.
 
-        run(job)
+        try:
+            run(job)
+        except Exception as error:  # A model whose parts don't fit can raise anything.
+            raise RuntimeError(one_line(error)) from error
     else:
         launch(job)
 

@@ -17,11 +17,24 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from ..failure import one_line
 from .job import Job
 
+# A rank's program. It is text, as importing any of Ringlet imports torch, which takes seconds.
 # The launcher passes Ctrl-C on to the ranks, which should end at once and without a traceback.
-_START = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
-    f"from {__name__} import serve; serve()"
-)
+# It can pass on nothing if it is killed, so each rank watches for being given another parent.
+_START = f"""
+import os, shutil, signal, sys, threading, time
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+launcher, folder, job = sys.argv[1:]
+
+def end_with_launcher():
+    while os.getppid() == int(launcher):
+        time.sleep(0.2)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+threading.Thread(target=end_with_launcher, daemon=True).start()
+from {__name__} import serve
+serve(job, folder)
+"""
 
 
 def launch(job: Job) -> None:
@@ -42,8 +55,9 @@ def launch(job: Job) -> None:
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(folder, dict.fromkeys(range(1, ranks), Std.ALL)),
         )
+        text = json.dumps(job).replace("$", r"\u0024")  # torch expands $ in a rank's arguments.
         try:
-            elastic_launch(config, sys.executable)("-c", _START, json.dumps(job), folder)
+            elastic_launch(config, sys.executable)("-c", _START, str(os.getpid()), folder, text)
         except SignalException as stop:
             print("Interrupted. All ranks have ended.", file=sys.stderr)
             raise SystemExit(128 + stop.sigval) from None
@@ -51,9 +65,8 @@ def launch(job: Job) -> None:
             raise RuntimeError(_first_cause(error, Path(folder))) from None
 
 
-def serve() -> None:
+def serve(job: str, folder: str) -> None:
     """One launched rank. It leaves a failure in a file, for the launcher to report."""
-    job, folder = sys.argv[1:]
     try:
         from .rank import run
 

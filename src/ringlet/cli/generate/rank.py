@@ -2,23 +2,22 @@
 
 import inspect
 import time
-import warnings
+from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
 import torch.distributed as dist
-import transformers
 
 from ... import ContextParallelConfig, compile, enable_parallelism, explain, set_attention_backend
 from ...diffusers.models import denoisers
-from ...shapes.model import ShapesPipeline
 from ..devices import join_ranks, take_device
 from .job import Job
+from .loading import load, pipeline_class, quieten_libraries
 from .saving import output_for, save
 from .verify import Verification
 
 _STEPS_THAT_REPAY = 200  # Compiling FLUX takes about as long as it saves in so many.
+_FRAMES = ("num_frames", "video_length", "frames")  # Each is some video pipeline's name for it.
 
 
 def run(job: Job) -> None:
@@ -26,11 +25,14 @@ def run(job: Job) -> None:
     if parallel:
         join_ranks(device)
     leads = not parallel or dist.get_rank() == 0
-    pipeline = _load(job, device)
-    is_video = "num_frames" in inspect.signature(pipeline.__call__).parameters
-    if job.frames and not is_video:
-        raise ValueError(f"--frames is {job.frames}, but this model makes images. Leave it out.")
-    output, models = output_for(job.output, is_video), denoisers(pipeline)
+    quieten_libraries()
+    if announced := pipeline_class(job.model):  # Loading the weights may take minutes.
+        output = _check_job(job, announced, leads)
+    pipeline = load(job.model, device)
+    if type(pipeline) is not announced:
+        output = _check_job(job, type(pipeline), leads)
+    _check_size(job, pipeline)
+    is_video, models = bool(_frames_argument(type(pipeline))), denoisers(pipeline)
     if parallel:
         enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
     set_attention_backend(pipeline, job.backend, quantize=job.quantize)
@@ -45,7 +47,7 @@ def run(job: Job) -> None:
     seconds = time.perf_counter() - start
     if parallel:
         dist.destroy_process_group()
-    if not leads:
+    if output is None:
         return
     if not result.isfinite().all():
         raise RuntimeError("The result has NaN or infinite pixels, so it wasn't saved.")
@@ -61,32 +63,45 @@ def run(job: Job) -> None:
         verification.finish(result, lambda: _draw(pipeline, job))
 
 
-def _load(job: Job, device: torch.device) -> Any:
-    warnings.simplefilter("ignore", FutureWarning)  # They are for programmers, not for this user.
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    if job.model is None:
-        pipeline = ShapesPipeline.trained(dtype)
-    else:
-        try:
-            pipeline = diffusers.DiffusionPipeline.from_pretrained(job.model, torch_dtype=dtype)
-        except (OSError, ValueError) as error:
-            advice = "Name a diffusers pipeline's folder or Hub id."
-            raise ValueError(f"MODEL {job.model!r} didn't load. {advice} {error}") from error
+def _check_job(job: Job, kind: type, leads: bool) -> Path | None:
+    """The file to save, if this rank is the one to save it."""
+    is_video = bool(_frames_argument(kind))
+    if job.frames and not is_video:
+        raise ValueError(f"--frames is {job.frames}, but this model makes images. Leave it out.")
+    try:
+        inspect.signature(kind.__call__).bind(None, **_arguments(job, kind))
+    except TypeError as error:
+        raise ValueError(
+            f"MODEL {job.model!r} is a {kind.__name__}, which can't take this job: {error}. Name a "
+            "model that draws from a prompt alone, and leave out the sizes that it has no use for."
+        ) from error
+    return output_for(job.output, is_video) if leads else None
+
+
+def _check_size(job: Job, pipeline: Any) -> None:
     scale = getattr(pipeline, "vae_scale_factor_spatial", getattr(pipeline, "vae_scale_factor", 0))
     multiple = 2 * scale or 1
     for flag, size in (("--height", job.height), ("--width", job.width)):
         if size and size % multiple:  # diffusers would round it down.
             raise ValueError(f"{flag} is {size}. This model needs a multiple of {multiple}.")
-    return pipeline.to(device)
+
+
+def _frames_argument(kind: type) -> str:
+    """Empty for a pipeline that makes images."""
+    return next(
+        (name for name in _FRAMES if name in inspect.signature(kind.__call__).parameters), ""
+    )
+
+
+def _arguments(job: Job, kind: type) -> dict[str, Any]:
+    sizes = {"num_inference_steps": job.steps, "height": job.height, "width": job.width}
+    given = {name: n for name, n in (sizes | {_frames_argument(kind): job.frames}).items() if n}
+    generator = torch.Generator().manual_seed(job.seed)
+    return {"prompt": job.prompt, "generator": generator, "output_type": "np", **given}
 
 
 def _draw(pipeline: Any, job: Job) -> torch.Tensor:
-    given = {"num_inference_steps": job.steps, "height": job.height, "width": job.width}
-    settings = {name: n for name, n in (given | {"num_frames": job.frames}).items() if n}
-    generator = torch.Generator().manual_seed(job.seed)
-    batch = pipeline(prompt=job.prompt, generator=generator, output_type="np", **settings)[0]
+    batch = pipeline(**_arguments(job, type(pipeline)))[0]
     return torch.from_numpy(batch).float().flatten(0, -4)
 
 
