@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import diffusers
 import pytest
 
 import ringlet
@@ -20,6 +21,15 @@ EXAMPLES = {
 }
 
 
+def stand_in():
+    """The examples draw at the default size, which takes seconds if the VAE enlarges it."""
+    pipeline = tiny_pipeline(heads=1)
+    pipeline.vae = diffusers.AutoencoderKL(
+        block_out_channels=(4,), norm_num_groups=2, shift_factor=0.0, mid_block_add_attention=False
+    )
+    return pipeline
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -29,7 +39,7 @@ def test_example(name, tmp_path, monkeypatch):
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
     for model in re.findall(r'from_pretrained\("(.*?)"', EXAMPLES[name]):
-        tiny_pipeline(heads=1).save_pretrained(tmp_path / model)  # A folder goes before the Hub.
+        stand_in().save_pretrained(tmp_path / model)  # A folder goes before the Hub.
     launcher = [*TORCHRUN, "--nproc-per-node=2"] if "torchrun" in EXAMPLES[name] else []
     done = python(*launcher, script, fresh=name.startswith("README") and not launcher)
     assert done.returncode == 0, done.stderr

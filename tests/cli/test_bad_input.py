@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from ringlet.cli.generate.loading import load, pipeline_class
 from ringlet.cli.generate.saving import check_output, output_for, save
+from tests.support.commands import python
 from tests.support.flux import tiny_pipeline
-from tests.support.generating import generate
+from tests.support.generating import ON_CPU, generate
 
 ALONE = ["--ulysses", 1]
 
@@ -55,6 +56,18 @@ def test_a_models_index_is_enough_to_refuse(tmp_path, name, arguments, message):
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": name} if name else {}))
     (tmp_path / "ringlet.mp4").mkdir()
     assert_one_line(generate(tmp_path, ".", *ALONE, *arguments), message)
+
+
+def test_so_is_that_of_a_model_from_the_hub(tmp_path):
+    cached, commit = tmp_path / "models--some--wan", "0" * 40
+    (snapshot := cached / "snapshots" / commit).mkdir(parents=True)
+    (snapshot / "model_index.json").write_text('{"_class_name": "WanPipeline"}')
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    program = "import huggingface_hub.constants as x; x.HF_HUB_CACHE = '.'; import ringlet.__main__"
+    arguments = ["generate", "some/wan", *ALONE, "-o", "a.jpg"]
+    done = python("-c", program, *arguments, cwd=tmp_path, env=ON_CPU)
+    assert_one_line(done, "--output is a.jpg, but this model makes video")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of Pillow's oldest formats

@@ -18,6 +18,11 @@ from tests.support.commands import python
 from tests.support.watching import watching_attention
 
 
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(sys.modules["ringlet.cli.bench.wall_time"], "_SECONDS_IN_A_ROUND", 0.02)
+
+
 def ringlet(*arguments):
     return CliRunner(env={"COLUMNS": "200"}).invoke(app, arguments, catch_exceptions=False).output
 

@@ -18,6 +18,7 @@ from ..failure import one_line
 
 def quieten_libraries() -> None:
     warnings.simplefilter("ignore", FutureWarning)  # They are for programmers, not for this user.
+    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks`")  # diffusers passes that.
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
         if not sys.stderr.isatty():  # In a log, their bars would bury an error.
