@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+from unittest import mock
 
 import peft
 import pytest
@@ -10,7 +12,7 @@ import torch.distributed as dist
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
-from ringlet.compiler import _compiled
+from ringlet.compiler import _compiled, cuda_graphs
 from ringlet.compiler.snapshot import Snapshot
 from tests.support import oracle
 from tests.support.cases import GPU
@@ -77,6 +79,22 @@ def test_without_a_gpu_it_compiles_and_says_once_why_there_is_no_graph(traced_on
         assert model(**step_input(model)).sample.equal(expected)
     assert not twin(**step_input(twin)).sample.equal(expected)  # It runs its own weights.
     assert caplog.text.count("without a CUDA graph: not all of its input is on a GPU") == 1
+
+
+def reasons_for_no_graph():
+    model = transformer()
+    with mock.patch("torch.cuda.memory_snapshot", return_value=[{"is_expandable": True}]):
+        reasons = [cuda_graphs._why_not_this_model(model)]
+        ringlet.enable_parallelism(model, Config(1, 2))
+        for value in ("1", "0"):
+            with mock.patch.dict(os.environ, NCCL_GRAPH_REGISTER=value):
+                reasons.append(cuda_graphs._why_not_this_model(model))
+    return reasons
+
+
+def test_collectives_are_not_captured_while_nccl_would_register_expandable_segments(ranks):
+    for alone, registering, as_advised in ranks(2).run(reasons_for_no_graph):
+        assert alone is None and as_advised is None and "NCCL_GRAPH_REGISTER=0" in registering
 
 
 def on_gpu():

@@ -138,6 +138,16 @@ def test_one_plan_serves_other_offsets_on_real_ranks(ranks, options):
 
 
 @GPU
+def test_more_runs_than_hoppers_kernel_takes_as_arguments():
+    ends = list(accumulate([37, 90, 64] * 7))
+    options = {"cu_seqlens_q": offsets(0, *ends), "causal": True}
+    place = {"backend": "hopper", "device": "cuda", "dtype": torch.bfloat16}
+    case = Case(ends[-1], options=options, order="zigzag", **place)
+    with in_streams(ends):
+        case.check(simulate(case.run, 2))
+
+
+@GPU
 @pytest.mark.parametrize("options", [{}, DROPOUT], ids=["table", "dropout"])
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
 def test_our_kernels_neither_wait_for_the_offsets_nor_bake_them_in(backend, options):

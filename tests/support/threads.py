@@ -60,7 +60,7 @@ class QueueCollectives:
 
 
 class QueueMesh(Mesh):
-    def connect_ring(self, device):
+    def connect(self, device, overlaps_ulysses):
         """Queues need no connecting."""
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import quantization
+from ..common.triton_setup import install_advice, why_no_driver
 from ..kernels.common.call import Call
 from ..masks.band import Block
 from .contract import (
@@ -21,7 +22,6 @@ from .contract import (
 )
 from .probe import probe
 from .problem import Problem
-from .triton_setup import install_advice, why_no_driver
 
 # Each torch pins its Triton, so Triton can't be changed alone.
 _ADVICE = "that is on this version of Triton, so install torch 2.11, which brings Triton 3.6"

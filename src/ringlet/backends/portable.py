@@ -7,12 +7,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from ..common.triton_setup import install_advice, why_no_driver
 from ..kernels.common.call import Call
 from ..masks.band import Block
 from .contract import FEATURES, Backend, Gradients, is_rocm, why_no_gpu, why_not_gpu
 from .probe import probe_with_lse
 from .problem import Problem
-from .triton_setup import install_advice, why_no_driver
 
 
 class Portable(Backend):

@@ -22,7 +22,7 @@ def in_step(plan: Plan, header: Header, run: Callable[..., T], *arguments: Any) 
     mesh, device = plan.mesh, plan.problem.device
     try:
         with mesh.operation(header, device):
-            mesh.connect_ring(device)
+            mesh.connect(device, overlaps_ulysses=len(plan.head_groups) > 1)
             results = run(plan, *arguments)
     finally:
         failure, mesh.failure = mesh.failure, None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+Partition = list[list[int]]  # the ranks of each group
 _caches: dict[int, dict[Any, Any]] = {}
 
 
@@ -25,6 +26,27 @@ def alive(reference: "weakref.ref[dist.ProcessGroup]") -> Any:
             "init_process_group, build the Sharding, or call ringlet.enable_parallelism, again."
         )
     return group
+
+
+def own_group(partition: Partition) -> Any:
+    """This rank's group, or None if it is alone. Every rank of the world must call this."""
+    if len(partition[0]) == 1:
+        return None
+    if len(partition) == 1:
+        return dist.group.WORLD
+    return dist.new_subgroups_by_enumeration(partition, timeout_of(dist.group.WORLD))[0]
+
+
+def group_without_clusters(partition: Partition) -> Any:
+    """The same, for NCCL beside a persistent kernel.
+
+    On Hopper, NCCL launches clusters of four blocks, and each needs four free SMs in one GPC. The
+    few SMs that attention leaves free are scattered, so a cluster would wait for its end.
+    """
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.cga_cluster_size = 1
+    options._timeout = timeout = timeout_of(dist.group.WORLD)  # torch warns if they differ.
+    return dist.new_subgroups_by_enumeration(partition, timeout, pg_options=options)[0]
 
 
 def timeout_of(group: Any) -> timedelta:

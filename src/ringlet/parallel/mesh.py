@@ -14,7 +14,7 @@ from ..common.errors import UnsupportedError
 from .agreement import Agreement, Header, agreement_among
 from .collectives import Collectives
 from .config import ContextParallelConfig
-from .groups import cache_for_world, timeout_of
+from .groups import Partition, cache_for_world, group_without_clusters, own_group
 from .speeds import Topology
 from .topology import grid_of, known_topology, nodes_of
 
@@ -41,6 +41,7 @@ class Mesh:
         self.has_peers = agreement is not None  # false on torch's fake process group
         self.agreement = agreement
         self.failure: Exception | None = None  # see Note [A kernel fails on one rank]
+        self.partitions: dict[str, Partition] = {}  # of the world, unless the groups are a user's
         self._connected: set[torch.device] = set()
         MESHES[self.name] = self
 
@@ -75,18 +76,22 @@ class Mesh:
         if self.agreement is not None:
             self.agreement.refuse(error, is_new_call=not self.agreement.is_in_a_call)
 
-    def connect_ring(self, device: torch.device) -> None:
-        """NCCL needs every rank in a group's first operation, and a ring step may skip some."""
-        if self.ring.size == 1 or self.rotate_method != "ring" or device in self._connected:
+    def connect(self, device: torch.device, overlaps_ulysses: bool) -> None:
+        """Prepare the group whose transfers run beside attention, before its first."""
+        is_ring = self.ring.size > 1 and self.rotate_method == "ring"
+        if not (is_ring or overlaps_ulysses) or device in self._connected:
             return
-        if device.type != "cpu" and f"{device.type}:gloo" in dist.get_backend_config(
-            self.ring.group
-        ):
+        name = "ring" if is_ring else "ulysses"
+        backends = dist.get_backend_config(getattr(self, name).group)
+        if is_ring and device.type != "cpu" and f"{device.type}:gloo" in backends:
             raise UnsupportedError(
                 f"q is on {device}, and gloo can pass only CPU tensors round a ring. "
                 "Call init_process_group with the device's own backend, such as 'nccl'."
             )
-        self.ring.all_gather(torch.zeros(1, device=device))
+        if self.partitions and f"{device.type}:nccl" in backends:
+            setattr(self, name, Collectives(group_without_clusters(self.partitions[name])))
+        # NCCL needs every rank in a group's first operation, and a ring step may skip some.
+        getattr(self, name).all_gather(torch.zeros(1, device=device))
         self._connected.add(device)
 
     def gather_all(self, x: Tensor) -> Tensor:
@@ -130,27 +135,19 @@ def mesh_for(config: ContextParallelConfig) -> Mesh:
     agreement = agreement_among(members)
     if agreement is not None:
         agreement.check(Header({"ring_degree": ring, "ulysses_degree": ulysses}))
-    nodes = nodes_of(members)
+    nodes, partitions = nodes_of(members), {}
     if config.mesh is None:
         rows = grid_of(nodes, ulysses)
-        columns = [list(column) for column in zip(*rows, strict=True)]
-        groups = [_own_group(columns, world), _own_group(rows, world)]
+        partitions = {"ring": [list(column) for column in zip(*rows, strict=True)], "ulysses": rows}
+        groups = list(map(own_group, partitions.values()))
     mesh = built[key] = Mesh(
         Collectives(groups[0]), Collectives(groups[1]), config.rotate_method, agreement
     )
-    mesh.ulysses_speed = known_topology().inside_node
+    mesh.partitions, mesh.ulysses_speed = partitions, known_topology().inside_node
     if not all(any(set(row) <= set(node) for node in nodes) for row in rows):
         mesh.ulysses_speed = known_topology().between_nodes
         logging.getLogger("ringlet").info(f"With {degrees}, Ulysses crosses nodes.")
     return mesh
-
-
-def _own_group(partition: list[list[int]], world: Any) -> Any:
-    if len(partition[0]) == 1:
-        return None
-    if len(partition) == 1:
-        return world
-    return dist.new_subgroups_by_enumeration(partition, timeout=timeout_of(world))[0]
 
 
 def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[Any], Any]:

@@ -23,7 +23,9 @@ class WeightWatch:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        tables = [table for x in modules for table in (x._modules, x._parameters) if table]
+        tables: list[Any] = [
+            table for x in modules for table in (x._modules, x._parameters) if table
+        ]
         for layer in filter(_has_adapters, modules):
             states = [getattr(layer, name, None) for name in _ADAPTER_STATE]
             tables += [vars(layer), *(x for x in states if isinstance(x, (dict, list)))]

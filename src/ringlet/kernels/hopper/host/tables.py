@@ -11,10 +11,12 @@ from ..variant import Variant, lists_runs
 from . import binaries
 from .launcher import Launcher
 
+_MOST_RUNS = 16  # Each is an argument of the kernel, and a step of an unrolled loop.
+
 
 def launchers_for(device: int, call: Call, variant: Variant) -> list[Launcher]:
     launchers = [binaries.list_key_runs(device, variant.columns)] * lists_runs.fn(variant)
-    if call.packing:
+    if call.packing and _fits_kernel(call.packing):
         launchers.append(_bounds_launcher(device, _by_rows(call.packing, variant)))
     return launchers
 
@@ -30,6 +32,8 @@ def list_key_runs(key_mask: Tensor, columns: int, skew: int) -> Tensor:
 
 def packed_bounds(packing: Packing, sizes: Sizes, variant: Variant) -> Tensor:
     packing = _by_rows(packing, variant)
+    if not _fits_kernel(packing):
+        return packing.key_bounds(sizes.first_row, sizes.rows).sub_(sizes.first_column)
     own, other = packing.cu_seqlens_q.contiguous(), packing.cu_seqlens_k.contiguous()
     sequences, bounds = len(own) - 1, own.new_empty(2, sizes.rows, dtype=torch.int32)
     launcher = _bounds_launcher(own.get_device(), packing)
@@ -43,6 +47,10 @@ def packed_bounds(packing: Packing, sizes: Sizes, variant: Variant) -> Tensor:
         tuple([(run.start, run.stop) for run in packing.key_runs]),
     )
     return bounds
+
+
+def _fits_kernel(packing: Packing) -> bool:
+    return max(len(packing.query_runs), len(packing.key_runs)) <= _MOST_RUNS
 
 
 def _by_rows(packing: Packing, variant: Variant) -> Packing:
