@@ -5,15 +5,58 @@ key. So the masks are independent, the generators advance alike however unequal 
 and checkpointing, which restores the generators, gets the same mask again.
 """
 
+import functools
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..common.memory import is_capturing
+from .known import forward_of
+from .layout import Layout
 
 _WORD = 2**32
 
 
-def dropout_on_shard(x: Tensor, p: float, rank: int, ranks: int) -> Tensor:
+def is_dropout(module: nn.Module) -> bool:
+    return getattr(forward_of(module), "__func__", None) in (nn.Dropout.forward, _forward)
+
+
+def shard_dropout(module: Any, layout: Layout) -> None:
+    """A subclass does it, because a forward set on the instance would rule out CUDA graphs."""
+    module._ringlet_layout = layout
+    _change_class(module, _sharded(module.__class__))
+
+
+def unshard_dropout(module: Any) -> None:
+    del module._ringlet_layout
+    _change_class(module, type(module).__base__)
+
+
+@functools.cache
+def _sharded(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"forward": _forward})
+
+
+def _change_class(module: Any, kind: Any) -> None:
+    before, module.__class__ = type(module).forward, kind
+    for name in ("forward", "_old_forward"):  # accelerate's hooks keep the bound method there.
+        if getattr(vars(module).get(name), "__func__", None) is before:
+            vars(module)[name] = kind.forward.__get__(module)
+
+
+def _forward(self: Any, input: Tensor) -> Tensor:
+    layout = self._ringlet_layout
+    if layout.in_trial:
+        return input
+    has_tokens = input.dim() > 2 or layout.rows_are_tokens
+    if not (self.training and layout.is_sharded and has_tokens and 0 < self.p < 1):
+        return nn.Dropout.forward(self, input)
+    output = _drop(input, self.p, layout.rank, layout.ranks)
+    return input.copy_(output) if self.inplace else output
+
+
+def _drop(x: Tensor, p: float, rank: int, ranks: int) -> Tensor:
     if torch.compiler.is_compiling() or is_capturing(x.device):  # A graph can't seed a generator.
         keys = torch.randint(_WORD, (ranks, 2), device=x.device)[rank]
         index = torch.arange(x.numel(), device=x.device).view(x.shape)

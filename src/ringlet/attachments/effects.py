@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import random
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,10 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-_DEEPEST = 6  # references from a hook to its records. Beyond that lies the rest of the program.
+# How far records are looked for. Beyond that lies the rest of the program, and its data sets.
+_DEEPEST, _LONGEST = 10, 1000
+# Their state isn't a hook's, and other threads may be changing it.
+_LIBRARIES = (sys.stdlib_module_names - {"types", "argparse", "__main__"}) | {"torch", "ringlet"}
 _OPAQUE = (types.ModuleType, Tensor, str, bytes, int, float, type(None))
 
 
@@ -44,6 +49,9 @@ def storage_of(x: Tensor) -> int:
 def undone(owners: Any, device: torch.device) -> Iterator[None]:
     """Afterwards, the generators and all that `owners` refer to are as they were."""
     restores, tensors = _record(owners)
+    restores.append(functools.partial(random.setstate, random.getstate()))
+    if numpy := sys.modules.get("numpy.random"):
+        restores.append(functools.partial(numpy.set_state, numpy.get_state()))
     storages, written = set(map(storage_of, tensors)), []
 
     def save(x: Tensor) -> None:
@@ -55,6 +63,7 @@ def undone(owners: Any, device: torch.device) -> Iterator[None]:
         with (
             torch.random.fork_rng(devices, device_type=device.type),
             contextlib.redirect_stdout(io.StringIO()),
+            _disable_current_modes(),  # Selective checkpointing counts the operators that run.
             Writes(save),
         ):
             yield
@@ -85,7 +94,7 @@ def _parts(x: Any, restores: list[Callable[[], Any]]) -> list[Any]:
     if isinstance(x, (dict, list, set, deque)):
         items = list(x.items() if isinstance(x, dict) else x)
         restores.append(functools.partial(_refill, x, items))
-        return list(x.values()) if isinstance(x, dict) else items
+        return (list(x.values()) if isinstance(x, dict) else items)[-_LONGEST:]
     if isinstance(x, tuple):
         return list(x)
     if isinstance(x, torch.Generator):
@@ -102,15 +111,33 @@ def _parts(x: Any, restores: list[Callable[[], Any]]) -> list[Any]:
             with contextlib.suppress(ValueError):  # It is empty.
                 parts.append(cell.cell_contents)
                 restores.append(functools.partial(setattr, cell, "cell_contents", parts[-1]))
-        named = {name: x.__globals__[name] for name in x.__code__.co_names if name in x.__globals__}
-        restores.append(functools.partial(x.__globals__.update, named))
-        return [*parts, *named.values()]
+        return parts if _is_of_a_library(x) else parts + _globals_of(x, restores)
     elif isinstance(x, type):
-        return [value for value in vars(x).values() if isinstance(value, (dict, list, set))]
-    elif hasattr(x, "__dict__"):
-        code = getattr(type(x), "forward" if isinstance(x, nn.Module) else "__call__", None)
-        return [vars(x), type(x), code]
+        tables = [value for value in vars(x).values() if isinstance(value, (dict, list, set))]
+        return [] if _is_of_a_library(x) else tables
+    elif isinstance(x, nn.Module):
+        return [vars(x), type(x), type(x).forward]
+    elif hasattr(x, "__dict__") and not _is_of_a_library(type(x)):
+        return [vars(x), type(x), type(x).__call__]
     return []
+
+
+def _is_of_a_library(x: Any) -> bool:
+    return str(x.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _globals_of(function: types.FunctionType, restores: list[Callable[[], Any]]) -> list[Any]:
+    """Those that it names, and the lists and dicts that it names in imported modules."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    names = {name for code in codes for name in code.co_names}
+    named = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+    restores.append(functools.partial(function.__globals__.update, named))
+    modules = [x for x in named.values() if isinstance(x, types.ModuleType)]
+    own = [vars(x) for x in modules if x.__name__.partition(".")[0] not in _LIBRARIES]
+    members = [table.get(name) for table in own for name in names]
+    return [*named.values(), *(x for x in members if isinstance(x, (dict, list)))]
 
 
 def _refill(container: Any, items: list[Any]) -> None:

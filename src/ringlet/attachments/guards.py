@@ -8,59 +8,20 @@ Dynamo traces, there are no real arguments, so the trial runs on stand-ins of th
 """
 
 import functools
-import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..common.errors import UnsupportedError
 from .effects import Writes, storage_of
+from .layout import Layout
+from .tracing import Named, describe, stand_in, while_tracing
 from .trial import why_not_tokenwise
 
 _FEWEST_TOKENS, _MOST_VALUES = 16, 2**25  # in a tensor of a trial
-_numbers = itertools.count()
-_BY_NAME: "weakref.WeakValueDictionary[str, Named]" = weakref.WeakValueDictionary()
-
-
-class Named:
-    """A function that Dynamo runs while it traces can't take an object, so it takes a name."""
-
-    def __init__(self) -> None:
-        self.name = f"attachment{next(_numbers)}"
-        _BY_NAME[self.name] = self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        Named.__init__(self)
-
-
-@torch.compiler.assume_constant_result
-def while_tracing(name: str, method: str, *args: Any) -> str | None:
-    return getattr(_BY_NAME[name], method)(*args)
-
-
-class Layout:
-    """Where the tokens are. One model's guards and dropouts share it."""
-
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
-        self.is_sharded = True  # in the forward, or its recomputation, that is running now
-        self.in_trial = False
-        self.rows_are_tokens = False
-        self.head_counts: set[int] = set()
-
-    def token_dims(self, x: Tensor) -> list[int]:
-        """There are two if the tokens can't be told from the heads."""
-        if x.dim() == 4:
-            return [d for d in (1, 2) if x.shape[d] not in self.head_counts] or [1, 2]
-        if x.dim() == 2:
-            return [0] if self.rows_are_tokens and x.is_floating_point() else []
-        return [1] if x.dim() > 2 else []
 
 
 class Guard(Named):
@@ -83,7 +44,7 @@ class Guard(Named):
         if not self.layout.is_sharded or self.layout.in_trial:
             return False
         if torch.compiler.is_compiling():
-            self._refuse(while_tracing(self.name, "_why_not_described", _describe(given)))
+            self._refuse(while_tracing(self.name, "_why_not_described", describe(given)))
             return False
         return any(n > self._passed.get(self.module.training, 0) for n in self._lengths(given))
 
@@ -99,10 +60,12 @@ class Guard(Named):
 
     def _lengths(self, given: Any) -> set[int]:
         tensors = [x for x in tree_leaves(self.streams(given)) if isinstance(x, Tensor)]
-        return {x.shape[d] for x in tensors for d in self.layout.token_dims(x)}
+        lengths = {x.shape[d] for x in tensors for d in self.layout.token_dims(x)}
+        ids = [x for x in tensors if x.dim() == 2 and not x.is_floating_point()]
+        return lengths or {x.shape[1] for x in ids}
 
     def _why_not_described(self, description: Any) -> str | None:
-        return self._why_not(_stand_in(description))
+        return self._why_not(stand_in(description))
 
     def _why_not(self, given: Any) -> str | None:
         lengths = self._lengths(given)
@@ -117,15 +80,20 @@ class Guard(Named):
             self._passed[self.module.training] = 2 * max(lengths)
         return reason
 
+    def _token_dims(self, leaves: list[Any], lengths: set[int]) -> dict[int, list[int]]:
+        """By place. Ids, RoPE's angles and a router's choices go with the tokens."""
+        tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.numel()}
+        dims = {i: self.layout.token_dims(x) for i, x in tensors.items()}
+        is_flat = {tensors[i].dim() for i in dims if dims[i]} == {2}
+        for i, x in tensors.items():
+            if not dims[i] and x.dim() == 2:
+                dims[i] = [0 if is_flat or x.is_floating_point() else 1]
+            dims[i] = [d for d in dims[i] if x.shape[d] in lengths]
+        return {i: options for i, options in dims.items() if options}
+
     def _try(self, given: Any, lengths: set[int], choice: int) -> str | None:
         leaves, structure = tree_flatten(given)
-        dims = {}
-        for place, x in enumerate(leaves):
-            if isinstance(x, Tensor):
-                # Positions and RoPE's angles go with the tokens, and may lack the batch.
-                options = self.layout.token_dims(x) or range(x.dim() - x.is_floating_point())[-1:]
-                dims[place] = [d for d in options if x.shape[d] in lengths and x.numel()]
-        dims = {place: options for place, options in dims.items() if options}
+        dims = self._token_dims(leaves, lengths)
         if not dims or (choice and all(len(options) == 1 for options in dims.values())):
             return None
         widest = max(leaves[i].numel() // leaves[i].shape[d[choice]] for i, d in dims.items())
@@ -152,16 +120,17 @@ class HookGuard(Guard):
     ) -> None:
         name = getattr(hook, "__qualname__", type(hook).__name__)
         super().__init__(layout, module, f"The hook {name} on {path}")
-        self.hook, self._is_pre = hook, is_pre
+        # Named as in a partial, so that `compiler/cuda_graphs.py` sees whose hook this is.
+        self.func, self._is_pre = hook, is_pre
 
     def __call__(self, module: nn.Module, *given: Any) -> Any:
         if not self.is_due(given):
-            return self.hook(module, *given)
+            return self.func(module, *given)
         before = tree_leaves(given)
         storages = {storage_of(x) for x in before if isinstance(x, Tensor)}
         written: list[int] = []
         with Writes(lambda x: written.append(storage_of(x))):
-            result = self.hook(module, *given)
+            result = self.func(module, *given)
         known = set(map(id, before))
         is_new = any(
             isinstance(x, Tensor) and id(x) not in known for x in tree_leaves((result, given))
@@ -174,7 +143,7 @@ class HookGuard(Guard):
         return given if self._is_pre else given[-1]
 
     def function(self) -> Callable[..., Any]:
-        hook, module = self.hook, self.module
+        hook, module = self.func, self.module
         return lambda *given: (hook(module, *given), given)
 
 
@@ -211,24 +180,3 @@ def _tokens(x: Tensor, dim: int, count: int, generator: torch.Generator) -> Tens
     shape = x.movedim(dim, -1).shape[:-1]
     values = torch.randn(*shape, count, generator=generator, device="cpu")
     return (values + torch.linspace(-1, 1, count, device="cpu")).movedim(-1, dim).to(x)
-
-
-def _describe(x: Any) -> Any:
-    """As constants. A size that isn't static is left out, because reading it would make it so."""
-    if isinstance(x, Tensor):
-        sizes = tuple([int(n) if has_static_value(n) else _FEWEST_TOKENS for n in x.shape])
-        return "tensor", sizes, x.dtype, x.device
-    if isinstance(x, dict):
-        return "dict", tuple([(key, _describe(value)) for key, value in x.items()])
-    if isinstance(x, (tuple, list)):
-        return "tuple", tuple([_describe(value) for value in x])
-    return "constant", x if isinstance(x, (bool, str)) else None
-
-
-def _stand_in(description: Any) -> Any:
-    kind, content, *others = description
-    if kind == "tensor":
-        return torch.zeros(content, dtype=others[0], device=others[1])
-    if kind == "dict":
-        return {key: _stand_in(value) for key, value in content}
-    return tuple(map(_stand_in, content)) if kind == "tuple" else content

@@ -18,8 +18,7 @@ _LAYERS = (
     *(f"torch.nn.modules.{x}." for x in ("linear", "sparse", "container", "module")),
     "torch.distributed.",
     "torch._dynamo.",
-    "transformers.models.",
-    "transformers.activations.",
+    "transformers.",
     "diffusers.models.",
     "bitsandbytes.nn.",
     "ringlet.",
@@ -33,6 +32,7 @@ _HOOKS = (
     "transformers.utils.output_capturing.",
     "ringlet.",
 )
+_DECORATORS = ("torch.", "transformers.", "diffusers.utils.", "accelerate.utils.")
 _ACCELERATE_HOOKS = {"ModelHook", "AlignDevicesHook", "CpuOffload", "LayerwiseCastingHook"}
 
 _REFUSED_METHODS = {
@@ -51,12 +51,10 @@ def home_of(code: Any) -> str:
     """The Python module of a callable, with a dot. `functools.wraps` can't fake it."""
     while isinstance(code, (functools.partial, types.MethodType)):
         code = code.func if isinstance(code, functools.partial) else code.__func__
-    if not isinstance(code, types.FunctionType):
-        return f"{type(code).__module__}."
-    home = f"{code.__globals__.get('__name__')}."
-    is_decorator = home.startswith(("torch.", "transformers.utils.", "diffusers.utils."))
-    inner = getattr(code, "__wrapped__", None)
-    return home_of(inner) if is_decorator and inner else home
+    is_function = isinstance(code, types.FunctionType)
+    home = f"{code.__globals__.get('__name__') if is_function else type(code).__module__}."
+    is_decorated = home.startswith(_DECORATORS) and hasattr(code, "__wrapped__")
+    return home_of(code.__wrapped__) if is_decorated else home
 
 
 def is_known_hook(hook: Any) -> bool:

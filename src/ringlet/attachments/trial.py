@@ -1,5 +1,6 @@
 """The trial of whether a function treats each token alone."""
 
+import functools
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -25,7 +26,8 @@ def why_not_tokenwise(function: Callable[[Tensor], Any], x: Tensor, dim: int) ->
         shards = [_run(function, x.narrow(dim, a, b - a)) for a, b in pairwise(cuts)]
     except Exception as error:
         return f"fails on other numbers of tokens ({type(error).__name__}: {error})"
-    if all(len(shard) == len(whole) for shard in shards) and all(map(_agree, whole, *shards)):
+    agree = functools.partial(_agree, length)
+    if all(len(shard) == len(whole) for shard in shards) and all(map(agree, whole, *shards)):
         return None
     return "mixes tokens, depends on their number or positions, or draws noise for each"
 
@@ -36,7 +38,7 @@ def _run(function: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
         return [y.clone() for y in tree_leaves(result) if isinstance(y, Tensor)]
 
 
-def _agree(whole: Tensor, *shards: Tensor) -> bool:
+def _agree(length: int, whole: Tensor, *shards: Tensor) -> bool:
     if any(shard.dim() != whole.dim() for shard in shards):
         return False
     dims = {d for shard in shards for d, size in enumerate(shard.shape) if size != whole.shape[d]}
@@ -45,8 +47,13 @@ def _agree(whole: Tensor, *shards: Tensor) -> bool:
     dim = min(dims)
     if len(dims) > 1 or sum(shard.shape[dim] for shard in shards) != whole.shape[dim]:
         return False
-    parts = whole.split([shard.shape[dim] for shard in shards], dim)
-    return all(map(_is_close, parts, shards))
+    if _is_close(whole, torch.cat(shards, dim)):
+        return True
+    rows = whole.shape[dim] // length  # A router flattens the batch and the tokens.
+    if rows < 2 or any(shard.shape[dim] % rows for shard in shards):
+        return False
+    joined = torch.cat([shard.unflatten(dim, (rows, -1)) for shard in shards], dim + 1)
+    return _is_close(whole, joined.flatten(dim, dim + 1))
 
 
 def _is_close(a: Tensor, b: Tensor) -> bool:

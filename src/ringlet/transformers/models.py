@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ..attachments import check_adapters
 from ..common.errors import UnsupportedError
 from ..compiler import compile_model
 from ..parallel.config import ContextParallelConfig
@@ -30,6 +31,8 @@ def enable_parallelism(model: Any, config: ContextParallelConfig, plan: Any = No
             "ones. Run this model on one device."
         )
     mesh = mesh_for(config)
+    if mesh.size > 1:
+        check_adapters(decoder)
     disable_parallelism(model)
     own_attention = settings._attn_implementation
     _switch(inner)
