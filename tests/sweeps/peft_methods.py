@@ -4,7 +4,7 @@
 
 Each runs in a ring and with Ulysses, in eval and in training mode, with adapter weights that aren't
 zero. Its logits, loss and gradients are compared with one process's. The script prints a verdict
-for each method, and then the counts. It fails unless each matches or is refused.
+for each method, and then the counts. It fails unless each that is installed matches or is refused.
 """
 
 import collections
@@ -24,7 +24,15 @@ from tests.support.oracle import relative_error
 from tests.support.processes import Ranks
 
 # From best to worst. A method's verdict is the worst of its runs.
-VERDICTS = ["matches", "matches, unsharded", "refused", "NOT TRIED", "CRASHES", "WRONG"]
+VERDICTS = [
+    "matches",
+    "matches unsharded",
+    "refused",
+    "not installed",
+    "NOT TRIED",
+    "CRASHES",
+    "WRONG",
+]
 TOKENS, TOLERANCE = 13, 1e-4  # relative, in float32
 
 _PROMPT = {"num_virtual_tokens": 4}
@@ -32,7 +40,7 @@ _PROMPT = {"num_virtual_tokens": 4}
 _OPTIONS = {
     "adalora": {"total_step": 10},
     "adamss": {"r": 8, "num_subspaces": 2},
-    "adaption_prompt": {"adapter_len": 3, "adapter_layers": 2},
+    "adaption_prompt": {"adapter_len": 3, "adapter_layers": 2, "target_modules": "self_attn"},
     "boft": {"boft_dropout": 0.3},
     "c3a": {"block_size": 8},
     "cartridge": _PROMPT,
@@ -140,6 +148,8 @@ def _judge_run(method, config, training):
         expected = _step(adapted(method), method, training)
         assert relative_error(expected[0][:, -TOKENS:], _llama()(_ids()).logits) > 100 * TOLERANCE
         assert expected[2].any()
+    except ImportError as error:
+        return "not installed", str(error)
     except Exception as error:
         return "NOT TRIED", repr(error)
     model, lengths = adapted(method), set()
@@ -156,7 +166,7 @@ def _judge_run(method, config, training):
     errors = [float(relative_error(*pair)) for pair in zip(results, expected, strict=True)]
     if not all(error < TOLERANCE for error in errors):
         return "WRONG", f"logits, loss, gradients and the next random numbers are off by {errors}"
-    return "matches" if max(lengths) < TOKENS else "matches, unsharded", ""
+    return "matches" if max(lengths) < TOKENS else "matches unsharded", ""
 
 
 def judge(method):

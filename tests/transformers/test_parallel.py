@@ -1,12 +1,16 @@
 """Decoders on real ranks, against transformers' own attention in one process."""
 
+import copy
 import functools
+import pickle
 import tempfile
+import types
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 
 import ringlet
@@ -139,6 +143,111 @@ def verify_and_misuse(config):
 def test_verify_and_bad_input(ranks):
     for difference in ranks(2).run(verify_and_misuse, Config(2)):
         assert difference and difference.relative > 0
+
+
+def shifting_loss(logits, labels, **others):
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def add_fused_head(model):
+    """As TRL and Liger do: a forward that takes the loss from the hidden states."""
+
+    @functools.wraps(type(model).forward)
+    def forward(self, labels=None, **given):
+        if labels is None:
+            return type(self).forward(self, **given)
+        logits = F.linear(self.base_model(**given).last_hidden_state, self.lm_head.weight)
+        return types.SimpleNamespace(loss=shifting_loss(logits, labels))
+
+    model.forward = types.MethodType(forward, model)
+    return model
+
+
+def steps_with_other_losses(config=None):
+    own_loss, own_head = decoder("llama"), decoder("llama")
+    for model in (own_loss, own_head) if config else ():
+        ringlet.enable_parallelism(model, config)
+    own_loss.loss_function = shifting_loss
+    return [step(model, *batch("padded")) for model in (own_loss, add_fused_head(own_head))]
+
+
+def test_a_loss_or_head_that_shifts_the_labels_itself(ranks):
+    by_rank = ranks(2).run(steps_with_other_losses, Config(2))
+    for expected, *results in zip(steps_with_other_losses(), *by_rank, strict=True):
+        for result in results:
+            torch.testing.assert_close(result[:2], expected[:2], rtol=0, atol=1e-5)
+        assert oracle.relative_error(sum(x[2] for x in results) / 2, expected[2]) < 1e-5
+
+
+def step_of_a_trainer():
+    """Each rank has its own batch, of the same length or not."""
+    model, rank = decoder("llama").train(), dist.get_rank()
+    ringlet.enable_parallelism(model, Config(2))
+    add_fused_head(model)
+    rows = batch("plain")[0]["input_ids"]
+    for ids in (rows[rank, None], rows[:, rank:]):
+        with pytest.raises(ValueError, match=r"trainers .* ringlet.disable_parallelism"):
+            model(input_ids=ids, labels=ids)
+    ringlet.disable_parallelism(model)
+    return model(input_ids=ids, labels=ids).loss.item(), decoder("llama")(
+        ids, labels=ids
+    ).loss.item()
+
+
+def test_a_trainer_is_refused_and_the_advice_works(ranks):
+    for loss, expected in ranks(2).run(step_of_a_trainer):
+        assert loss == pytest.approx(expected, abs=1e-5)
+
+
+def cached_step():
+    model, ids, lengths = decoder("llama"), batch("plain")[0]["input_ids"], []
+    ringlet.enable_parallelism(model, Config(2))
+    model.model.norm.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    caches = [
+        model(ids[:, :-1]).past_key_values,
+        model(ids[:, :3]).past_key_values,  # too short to share
+        copy.deepcopy(model.model(ids[:, :-1], return_dict=False)[1]),
+    ]
+    assert lengths == [11, 3, 11] and model(ids, use_cache=False).past_key_values is None
+    for cache in caches:
+        with pytest.raises(ringlet.UnsupportedError, match="Pass use_cache=True"):
+            model(ids[:, -1:], past_key_values=cache)
+    with pytest.raises(ringlet.UnsupportedError, match="Pass use_cache=True"):
+        model.generate(ids, past_key_values=caches[0], max_new_tokens=1)
+    cache = model(ids[:, :-1], use_cache=True).past_key_values
+    return model(ids[:, -1:], past_key_values=cache).logits.detach()
+
+
+def test_a_cache_that_was_not_kept_is_refused_and_the_advice_works(ranks):
+    expected = decoder("llama")(batch("plain")[0]["input_ids"]).logits[:, -1:]
+    for logits in ranks(2).run(cached_step):
+        torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5)
+
+
+def pickled_models():
+    ids, errors = batch("plain")[0]["input_ids"], []
+    lora = peft.LoraConfig(lora_dropout=0.1)
+    for model in (
+        decoder("llama"),
+        decoder("llama", head=transformers.AutoModelForSequenceClassification),
+        peft.get_peft_model(decoder("llama"), lora).eval(),
+    ):
+        expected = model(ids).logits
+        ringlet.set_attention_backend(model, "reference")
+        ringlet.enable_parallelism(model, Config(2))
+        errors.append(oracle.relative_error(copy.deepcopy(model)(ids).logits, expected))
+        model(ids)
+        with pytest.raises(pickle.PicklingError, match=r"call ringlet.disable_parallelism"):
+            pickle.dumps(model)
+        ringlet.disable_parallelism(model)
+        errors.append(
+            oracle.relative_error(pickle.loads(pickle.dumps(model))(ids).logits, expected)
+        )
+    return float(max(errors))
+
+
+def test_a_parallel_model_is_copied_and_only_one_with_a_backend_is_pickled(ranks):
+    assert max(ranks(2).run(pickled_models)) < 1e-5
 
 
 def test_a_model_that_is_not_known_is_refused_and_left_alone():

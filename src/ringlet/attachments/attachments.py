@@ -11,9 +11,12 @@ from ..common.errors import UnsupportedError
 from ..parallel.mesh import Mesh
 from . import known
 from .dropout import is_dropout, shard_dropout, unshard_dropout
-from .guards import HookGuard, ModuleGuard
+from .guards import GlobalGuard, HookGuard, ModuleGuard
 from .layout import Layout
 from .tracing import Named, while_tracing
+
+_AFTER = "_forward_hooks"
+_TABLES = ("_forward_pre_hooks", _AFTER, "_backward_pre_hooks", "_backward_hooks")  # of a module
 
 
 class Attachments(Named):
@@ -61,7 +64,8 @@ class Attachments(Named):
 
     @property
     def is_idle(self) -> bool:
-        return not (self._dropouts or self._hooks or self._modules)
+        has_global_hooks = any(_global_tables().values())
+        return not (self._dropouts or self._hooks or self._modules or has_global_hooks)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}
@@ -86,9 +90,9 @@ class Attachments(Named):
 
     def _install(self, modules: dict[nn.Module, str], outputs: dict[nn.Module, str]) -> None:
         """A guard that is still needed stays, and with it its verdict."""
-        tables = [(x, path, "_forward_pre_hooks") for x, path in modules.items()]
-        tables += [(x, path, "_forward_hooks") for x, path in (modules | outputs).items()]
-        self._guard_hooks(tables)
+        tables = [(x, path, table) for x, path in modules.items() for table in _TABLES]
+        self._guard_hooks(tables + [(x, path, _AFTER) for x, path in outputs.items()])
+        self._guard_global_hooks(modules)
         self._guard_modules(modules)
         for dropout in self._dropouts:
             unshard_dropout(dropout)
@@ -104,7 +108,7 @@ class Attachments(Named):
                 if isinstance(hook, HookGuard):
                     guards[key] = module, table, hook
                 elif not known.is_known_hook(hook):
-                    guard = HookGuard(self.layout, module, path, hook, is_pre="pre" in table)
+                    guard = HookGuard(self.layout, module, path, hook, table == _AFTER)
                     guards[key] = module, table, guard
         for key, (module, table, guard) in self._hooks.items():
             if key in getattr(module, table):
@@ -112,6 +116,19 @@ class Attachments(Named):
         for key, (module, table, guard) in guards.items():
             getattr(module, table)[key] = guard
         self._hooks = guards
+
+    def _guard_global_hooks(self, modules: dict[nn.Module, str]) -> None:
+        for name, table in _global_tables().items():
+            for key, hook in list(table.items()):
+                if not isinstance(hook, GlobalGuard) and known.is_known_hook(hook):
+                    continue
+                shared = hook if isinstance(hook, GlobalGuard) else GlobalGuard(hook)
+                guards = {x: g for x, g in shared.guards.items() if g.layout is not self.layout}
+                for module, path in modules.items():
+                    guards[module] = HookGuard(
+                        self.layout, module, path, shared.func, name == _AFTER
+                    )
+                shared.guards, table[key] = guards, shared if guards else shared.func
 
     def _guard_modules(self, modules: dict[nn.Module, str]) -> None:
         guarded, own_code = {}, known.home_of(type(self._model).forward)
@@ -146,6 +163,10 @@ def _why_not_adapters(adapters: dict[str, nn.Module]) -> str | None:
     return None
 
 
+def _global_tables() -> dict[str, Any]:
+    return {name: getattr(nn.modules.module, f"_global{name}") for name in _TABLES}
+
+
 def _subtrees(roots: list[nn.Module], left_out: list[nn.Module]) -> Iterator[nn.Module]:
     waiting, seen = roots[::-1], set(left_out)
     while waiting:
@@ -177,9 +198,10 @@ class _Watch:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._attributes = [vars(module) for module in modules]
-        names = ("_modules", "_forward_pre_hooks", "_forward_hooks", "lora_variant")
+        names = ("_modules", "lora_variant", *_TABLES)
         tables = [x[name] for x in self._attributes for name in names if name in x]
         tables += [vars(module) for module in modules if isinstance(module, nn.Dropout)]
+        tables += _global_tables().values()
         self._empty = [table for table in tables if not table]
         self._tables = [table for table in tables if table]
         self._copies = [dict(table) for table in self._tables]

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 _DEEPEST, _LONGEST = 10, 1000
 # Their state isn't a hook's, and other threads may be changing it.
 _LIBRARIES = (sys.stdlib_module_names - {"types", "argparse", "__main__"}) | {"torch", "ringlet"}
+_LIBRARY_CODE = _LIBRARIES | {"transformers", "diffusers", "peft", "accelerate"}
 _OPAQUE = (types.ModuleType, Tensor, str, bytes, int, float, type(None))
 
 
@@ -111,19 +112,19 @@ def _parts(x: Any, restores: list[Callable[[], Any]]) -> list[Any]:
             with contextlib.suppress(ValueError):  # It is empty.
                 parts.append(cell.cell_contents)
                 restores.append(functools.partial(setattr, cell, "cell_contents", parts[-1]))
-        return parts if _is_of_a_library(x) else parts + _globals_of(x, restores)
+        is_the_users = _package(x.__globals__.get("__name__")) not in _LIBRARY_CODE
+        return parts + _globals_of(x, restores) if is_the_users else parts
     elif isinstance(x, type):
-        tables = [value for value in vars(x).values() if isinstance(value, (dict, list, set))]
-        return [] if _is_of_a_library(x) else tables
+        return [] if _package(x.__module__) in _LIBRARY_CODE else [*vars(x).values(), *x.__bases__]
     elif isinstance(x, nn.Module):
-        return [vars(x), type(x), type(x).forward]
-    elif hasattr(x, "__dict__") and not _is_of_a_library(type(x)):
-        return [vars(x), type(x), type(x).__call__]
+        return [vars(x), type(x), *x.children()]
+    elif hasattr(x, "__dict__") and _package(type(x).__module__) not in _LIBRARIES:
+        return [vars(x), type(x)]
     return []
 
 
-def _is_of_a_library(x: Any) -> bool:
-    return str(x.__module__).partition(".")[0] in _LIBRARIES
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
 
 
 def _globals_of(function: types.FunctionType, restores: list[Callable[[], Any]]) -> list[Any]:
@@ -135,7 +136,7 @@ def _globals_of(function: types.FunctionType, restores: list[Callable[[], Any]])
     named = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     restores.append(functools.partial(function.__globals__.update, named))
     modules = [x for x in named.values() if isinstance(x, types.ModuleType)]
-    own = [vars(x) for x in modules if x.__name__.partition(".")[0] not in _LIBRARIES]
+    own = [vars(x) for x in modules if _package(x.__name__) not in _LIBRARY_CODE]
     members = [table.get(name) for table in own for name in names]
     return [*named.values(), *(x for x in members if isinstance(x, (dict, list)))]
 

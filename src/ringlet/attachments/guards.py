@@ -2,11 +2,13 @@
 
 Note [Guards]
 Only a call shows what a hook is given, so a guard takes the hook's place in torch's table. A hook
-that returns nothing and writes to no argument only observes, and is never called a second time.
-One that changes something is tried on random tokens, as many as the whole sequence has. While
-Dynamo traces, there are no real arguments, so the trial runs on stand-ins of the same shapes.
+that returns nothing and writes to no argument only observes, and isn't called again, unless its
+code compares a size: then it may act on the whole sequence and on no shard. Any other is tried on
+random tokens, at least as many as the whole sequence has, and again when the length has doubled.
+While Dynamo traces, there are no real arguments, so the trial runs on stand-ins of their shapes.
 """
 
+import dis
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,9 +21,9 @@ from ..common.errors import UnsupportedError
 from .effects import Writes, storage_of
 from .layout import Layout
 from .tracing import Named, describe, stand_in, while_tracing
-from .trial import why_not_tokenwise
+from .trial import FAILS, why_not_tokenwise
 
-_FEWEST_TOKENS, _MOST_VALUES = 16, 2**25  # in a tensor of a trial
+_FEWEST_TOKENS, _MOST_VALUES = 8, 2**25  # in a tensor of a trial
 
 
 class Guard(Named):
@@ -30,7 +32,8 @@ class Guard(Named):
     def __init__(self, layout: Layout, module: nn.Module, subject: str) -> None:
         super().__init__()
         self.layout, self.module, self._subject = layout, module, subject
-        self._passed: dict[bool, int] = {}  # the most tokens, in training and in eval mode
+        # The most tokens that it has passed on, by whether it was training and only observing.
+        self._passed: dict[tuple[bool, bool], int] = {}
 
     def function(self) -> Callable[..., Any]:
         """From the arguments to all that the model goes on with."""
@@ -46,10 +49,15 @@ class Guard(Named):
         if torch.compiler.is_compiling():
             self._refuse(while_tracing(self.name, "_why_not_described", describe(given)))
             return False
-        return any(n > self._passed.get(self.module.training, 0) for n in self._lengths(given))
+        return not self._has_passed(given, observes=False)
 
-    def check(self, given: Any) -> None:
-        self._refuse(self._why_not(given))
+    def check(self, given: Any, observes: bool = False) -> None:
+        if not self._has_passed(given, observes):
+            self._refuse(self._why_not(given, observes))
+
+    def _has_passed(self, given: Any, observes: bool) -> bool:
+        most = self._passed.get((self.module.training, observes), 0)
+        return all(length <= most for length in self._lengths(given))
 
     def _refuse(self, reason: str | None) -> None:
         if reason:
@@ -67,17 +75,19 @@ class Guard(Named):
     def _why_not_described(self, description: Any) -> str | None:
         return self._why_not(stand_in(description))
 
-    def _why_not(self, given: Any) -> str | None:
+    def _why_not(self, given: Any, observes: bool = False) -> str | None:
         lengths = self._lengths(given)
         if not any(lengths):
             return None
+        counts = [2 * max(lengths) * self.layout.ranks, *filter(None, [self.layout.length])]
+        reasons = (self._try(given, lengths, n, choice) for n in counts for choice in (0, -1))
         self.layout.in_trial = True
-        try:
-            reason = self._try(given, lengths, 0) or self._try(given, lengths, -1)
+        try:  # An observer may assert a shape.
+            reason = next((x for x in reasons if x and not (observes and FAILS in x)), None)
         finally:
             self.layout.in_trial = False
         if reason is None:
-            self._passed[self.module.training] = 2 * max(lengths)
+            self._passed[self.module.training, observes] = 2 * max(lengths)
         return reason
 
     def _token_dims(self, leaves: list[Any], lengths: set[int]) -> dict[int, list[int]]:
@@ -91,14 +101,15 @@ class Guard(Named):
             dims[i] = [d for d in dims[i] if x.shape[d] in lengths]
         return {i: options for i, options in dims.items() if options}
 
-    def _try(self, given: Any, lengths: set[int], choice: int) -> str | None:
+    def _try(self, given: Any, lengths: set[int], count: int, choice: int) -> str | None:
+        """On `count` tokens. `choice` picks among the dimensions that may hold them."""
         leaves, structure = tree_flatten(given)
         dims = self._token_dims(leaves, lengths)
         if not dims or (choice and all(len(options) == 1 for options in dims.values())):
             return None
         widest = max(leaves[i].numel() // leaves[i].shape[d[choice]] for i, d in dims.items())
-        count = min(2 * max(lengths) * self.layout.ranks, _MOST_VALUES // widest)
-        count, generator = max(count, _FEWEST_TOKENS), torch.Generator().manual_seed(0)
+        count = max(min(count, _MOST_VALUES // widest), _FEWEST_TOKENS)
+        generator = torch.Generator().manual_seed(0)
         wholes = {
             i: (_tokens(leaves[i], d[choice], count, generator), d[choice]) for i, d in dims.items()
         }
@@ -116,12 +127,13 @@ class Guard(Named):
 
 class HookGuard(Guard):
     def __init__(
-        self, layout: Layout, module: nn.Module, path: str, hook: Any, is_pre: bool
+        self, layout: Layout, module: nn.Module, path: str, hook: Any, is_of_output: bool
     ) -> None:
         name = getattr(hook, "__qualname__", type(hook).__name__)
         super().__init__(layout, module, f"The hook {name} on {path}")
         # Named as in a partial, so that `compiler/cuda_graphs.py` sees whose hook this is.
-        self.func, self._is_pre = hook, is_pre
+        self.func = hook
+        self._is_of_output, self._compares_sizes = is_of_output, _compares_sizes(hook)
 
     def __call__(self, module: nn.Module, *given: Any) -> Any:
         if not self.is_due(given):
@@ -137,14 +149,27 @@ class HookGuard(Guard):
         )
         if is_new or storages.intersection(written):
             self.check(given)
+        elif self._compares_sizes:
+            self.check(given, observes=True)
         return result
 
     def streams(self, given: Any) -> Any:
-        return given if self._is_pre else given[-1]
+        return given[-1] if self._is_of_output else given
 
     def function(self) -> Callable[..., Any]:
         hook, module = self.func, self.module
         return lambda *given: (hook(module, *given), given)
+
+
+class GlobalGuard:
+    """In place of a hook that torch calls for all modules. Every parallel model shares it."""
+
+    def __init__(self, hook: Any) -> None:
+        self.func = hook
+        self.guards: dict[nn.Module, HookGuard] = {}
+
+    def __call__(self, module: nn.Module, *given: Any) -> Any:
+        return self.guards.get(module, self.func)(module, *given)
 
 
 class ModuleGuard(Guard):
@@ -161,15 +186,32 @@ class ModuleGuard(Guard):
         return functools.partial(_forward_with_no_zeros, self.module)
 
 
+def _compares_sizes(hook: Any) -> bool:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    code = getattr(hook, "__code__", None) or getattr(type(hook).__call__, "__code__", None)
+    if code is None or {"shape", "size", "len"}.isdisjoint(code.co_names):
+        return False
+    return any(step.opname == "COMPARE_OP" for step in dis.get_instructions(code))
+
+
 def _forward_with_no_zeros(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """An adapter starts at zero, which would hide what it does. The trial restores its weights."""
+    """An adapter starts at zero, which would hide what it does."""
     generator = torch.Generator().manual_seed(0)
-    for owner in module.modules():
-        for name, x in owner._parameters.items():
-            if type(x) is nn.Parameter and x.requires_grad and not x.is_meta and not x.any():
-                values = torch.randn(x.shape, generator=generator, device="cpu") / 4
-                owner._parameters[name] = nn.Parameter(values.to(x))
-    return module.forward(*args, **kwargs)
+    zeros = [
+        (owner._parameters, name, x)
+        for owner in module.modules()
+        for name, x in owner._parameters.items()
+        if type(x) is nn.Parameter and x.is_floating_point() and not x.is_meta and not x.any()
+    ]
+    try:
+        for table, name, x in zeros:
+            values = torch.randn(x.shape, generator=generator, device="cpu") / 4
+            table[name] = nn.Parameter(values.to(x))
+        return module.forward(*args, **kwargs)
+    finally:
+        for table, name, x in zeros:
+            table[name] = x
 
 
 def _tokens(x: Tensor, dim: int, count: int, generator: torch.Generator) -> Tensor:

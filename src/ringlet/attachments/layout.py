@@ -9,6 +9,7 @@ class Layout:
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
         self.is_sharded = True  # in the forward, or its recomputation, that is running now
+        self.length: int | None = None  # of the whole sequence, if there is one and it is known
         self.in_trial = False
         # A decoder's experts get [tokens, features], and a denoiser's modulation [batch, features].
         self.rows_are_tokens = False

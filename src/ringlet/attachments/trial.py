@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from .effects import undone
 
+FAILS = "fails on other numbers of tokens"
+
 
 def why_not_tokenwise(function: Callable[[Tensor], Any], x: Tensor, dim: int) -> str | None:
     """None if `function` gives for shards of `x` along `dim` the shards of what it gives for `x`.
@@ -19,13 +21,13 @@ def why_not_tokenwise(function: Callable[[Tensor], Any], x: Tensor, dim: int) ->
     and whatever the function records are left as they were. Give it 8 tokens or more, all unlike.
     """
     length = x.shape[dim]
-    # Unequal shards, of which one is a single token: that shows up any statistic of the tokens.
-    cuts = sorted({0, 1, max(length // 3, 1), length})
+    # A short shard shows up any statistic. Hooks take a single token for a step of decoding.
+    cuts = sorted({0, min(2, length), min(max(length // 3, 4), length), length})
     try:
         whole = _run(function, x)
         shards = [_run(function, x.narrow(dim, a, b - a)) for a, b in pairwise(cuts)]
     except Exception as error:
-        return f"fails on other numbers of tokens ({type(error).__name__}: {error})"
+        return f"{FAILS} ({type(error).__name__}: {error})"
     agree = functools.partial(_agree, length)
     if all(len(shard) == len(whole) for shard in shards) and all(map(agree, whole, *shards)):
         return None

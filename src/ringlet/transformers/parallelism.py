@@ -124,6 +124,8 @@ class Parallelism:
         is_padding = isinstance(mask, Tensor) and mask.dim() == 2
         _check_length("attention_mask", mask if is_padding else None, tokens)
         _check_length("position_ids", positions, tokens)
+        if not torch.compiler.is_compiling():
+            self._in_decoder.layout.length = self._in_head.layout.length = sharding.length
         self._in_decoder.refresh(decoder.children())
         if "ringlet_labels" in given:
             self._in_head.refresh([self._inner.lm_head], outputs=[decoder])
