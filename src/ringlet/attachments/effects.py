@@ -29,9 +29,11 @@ class Writes(TorchDispatchMode):
     def __init__(self, before: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._before = before
+        self.operators: set[str] = set()  # all that have run
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.operators.add(op._name)
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             for index, argument in enumerate(op._schema.arguments):
                 if argument.alias_info and argument.alias_info.is_write:
@@ -43,7 +45,7 @@ class Writes(TorchDispatchMode):
 
 
 def storage_of(x: Tensor) -> int:
-    return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
+    return x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x)
 
 
 @contextlib.contextmanager

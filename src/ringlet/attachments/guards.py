@@ -4,7 +4,8 @@ Note [Guards]
 Only a call shows what a hook is given, so a guard takes the hook's place in torch's table. A hook
 that returns nothing and writes to no argument only observes, and isn't called again, unless its
 code compares a size: then it may act on the whole sequence and on no shard. Any other is tried on
-random tokens, at least as many as the whole sequence has, and again when the length has doubled.
+random tokens, at least as many as the whole sequence has. It is tried again when the length has
+doubled, and when it calls other operators than before, as one does that acts only in some steps.
 While Dynamo traces, there are no real arguments, so the trial runs on stand-ins of their shapes.
 """
 
@@ -32,8 +33,7 @@ class Guard(Named):
     def __init__(self, layout: Layout, module: nn.Module, subject: str) -> None:
         super().__init__()
         self.layout, self.module, self._subject = layout, module, subject
-        # The most tokens that it has passed on, by whether it was training and only observing.
-        self._passed: dict[tuple[bool, bool], int] = {}
+        self._passed: dict[bool, int] = {}  # the most tokens, in training and in eval mode
 
     def function(self) -> Callable[..., Any]:
         """From the arguments to all that the model goes on with."""
@@ -49,15 +49,10 @@ class Guard(Named):
         if torch.compiler.is_compiling():
             self._refuse(while_tracing(self.name, "_why_not_described", describe(given)))
             return False
-        return not self._has_passed(given, observes=False)
+        return any(n > self._passed.get(self.module.training, 0) for n in self._lengths(given))
 
     def check(self, given: Any, observes: bool = False) -> None:
-        if not self._has_passed(given, observes):
-            self._refuse(self._why_not(given, observes))
-
-    def _has_passed(self, given: Any, observes: bool) -> bool:
-        most = self._passed.get((self.module.training, observes), 0)
-        return all(length <= most for length in self._lengths(given))
+        self._refuse(self._why_not(given, observes))
 
     def _refuse(self, reason: str | None) -> None:
         if reason:
@@ -87,7 +82,7 @@ class Guard(Named):
         finally:
             self.layout.in_trial = False
         if reason is None:
-            self._passed[self.module.training, observes] = 2 * max(lengths)
+            self._passed[self.module.training] = 2 * max(lengths)
         return reason
 
     def _token_dims(self, leaves: list[Any], lengths: set[int]) -> dict[int, list[int]]:
@@ -134,23 +129,22 @@ class HookGuard(Guard):
         # Named as in a partial, so that `compiler/cuda_graphs.py` sees whose hook this is.
         self.func = hook
         self._is_of_output, self._compares_sizes = is_of_output, _compares_sizes(hook)
+        self._passed_by_operators: dict[frozenset[str], dict[bool, int]] = {}
 
     def __call__(self, module: nn.Module, *given: Any) -> Any:
-        if not self.is_due(given):
+        if torch.compiler.is_compiling() or self.layout.in_trial or not self.layout.is_sharded:
+            self.is_due(given)  # While Dynamo traces, this is the trial.
             return self.func(module, *given)
-        before = tree_leaves(given)
-        storages = {storage_of(x) for x in before if isinstance(x, Tensor)}
-        written: list[int] = []
-        with Writes(lambda x: written.append(storage_of(x))):
+        before = [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+        written: set[int] = set()
+        with Writes(lambda x: written.add(storage_of(x))) as watcher:
             result = self.func(module, *given)
-        known = set(map(id, before))
-        is_new = any(
-            isinstance(x, Tensor) and id(x) not in known for x in tree_leaves((result, given))
-        )
-        if is_new or storages.intersection(written):
-            self.check(given)
-        elif self._compares_sizes:
-            self.check(given, observes=True)
+        after = [x for x in tree_leaves((result, given)) if isinstance(x, Tensor)]
+        is_unwritten = written.isdisjoint(map(storage_of, before))
+        observes = is_unwritten and set(map(id, after)) <= set(map(id, before))
+        self._passed = self._passed_by_operators.setdefault(frozenset(watcher.operators), {})
+        if (self._compares_sizes or not observes) and self.is_due(given):
+            self.check(given, observes)
         return result
 
     def streams(self, given: Any) -> Any:

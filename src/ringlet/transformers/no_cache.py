@@ -18,7 +18,7 @@ class NoCache(Cache):
         return "NoCache()"
 
     @property
-    def layers(self) -> Any:  # type: ignore[override]
+    def layers(self) -> Any:
         self.refuse()
 
     def refuse(self) -> NoReturn:
