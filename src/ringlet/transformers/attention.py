@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..common.errors import UnsupportedError
@@ -9,10 +10,16 @@ from ..dispatch.arguments import Settings
 from ..dispatch.calls import run
 from ..execution.inputs import Inputs
 from ..parallel.sharding import Sharding
-from .visibility import Causal
+from .visibility import Causal, is_only_causal
 
 NAME = "ringlet"
-_REFUSED = {"position_bias", "head_mask", "output_attentions", "block_table", "indices"}
+_REFUSED = {"head_mask", "output_attentions", "block_table"}
+# These choose keys for a sparse kernel. A reviewed layer has put that choice in its mask too.
+_SPARSE = {"indices", "block_indices"}
+_RARE = _REFUSED | _SPARSE | {"position_bias", "sinks"}
+# A layer that passed its trial has this attribute: whether it is causal when it has no mask, or
+# None if its `is_causal` can be trusted.
+TRIED = "_ringlet_causal_unmasked"
 
 
 class Shards:
@@ -38,12 +45,12 @@ def attend(
     ringlet_shards: Shards | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    for name in _REFUSED.intersection(others):
-        if others[name] is not None and others[name] is not False:
-            raise UnsupportedError(
-                f"{type(module).__name__} was given {name}, which Ringlet's attention doesn't "
-                "take. Leave it out, or use attn_implementation='eager'."
-            )
+    bias = row_sinks = None
+    if not _RARE.isdisjoint(others):
+        _refuse_what_would_be_dropped(module, others, ringlet_shards is not None)
+        bias, row_sinks = others.get("position_bias"), others.get("sinks")
+    if dropout and not module.training:  # Some layers leave this to the function.
+        dropout = 0.0
     # A module's `getattr` takes microseconds to find nothing.
     backend, quantize = module.__dict__.get("_ringlet_backend", ("auto", False))
     mask, sharding = attention_mask, None
@@ -54,14 +61,15 @@ def attend(
     if isinstance(mask, Causal):
         causal, window = True, (sliding_window - 1, 0) if sliding_window else None
         key_mask, documents = mask.key_mask, mask.documents if documents is None else documents
-    elif mask is not None:
+    elif mask is not None and not is_only_causal(mask):
         dense, documents = mask, None
-    elif (
-        queries := query.shape[2]
-    ) > 1:  # As for torch's attention: a window would have made a mask.
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    elif (queries := query.shape[2]) > 1:  # A window would have made a mask.
+        causal = mask is not None or _is_causal_unmasked(module, is_causal)
         if causal and key.shape[2] > queries:  # A static cache's other keys are still to come.
             key, value = key[:, :, :queries], value[:, :, :queries]
+            bias = None if bias is None else bias[..., :queries]
+    if bias is not None:
+        dense = _biased(dense, bias)
 
     layout = "bhsd" if documents is None else "thd"
     settings = Settings(
@@ -77,7 +85,15 @@ def attend(
     )
     if documents is None:
         given = Inputs(query, key, value, dense, s_aux, key_mask)
+        if row_sinks is not None:  # [batch, heads, queries, 1], where kernels take one for a head
+            out, lse = run(given, settings._replace(return_lse=True))
+            return (out * (lse[..., None] - row_sinks).sigmoid()).to(out).transpose(1, 2), None
         return run(given, settings, sharding)[0].transpose(1, 2), None
+    if bias is not None or row_sinks is not None:
+        raise UnsupportedError(
+            f"{type(module).__name__} has a position_bias or sinks for each token, which Ringlet "
+            "can't combine with packed documents. Leave out cu_seq_lens_q, and pad the batch."
+        )
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if sharding is not None:  # Each row is a stream, and the rows are laid end to end.
         sharding = Sharding(sharding._mesh, (sharding.length,) * len(q), sharding.order)
@@ -91,3 +107,25 @@ def attend(
         cu_seqlens_k=None if q.shape[1] == k.shape[1] else others.get("cu_seq_lens_k"),
     )
     return run(packed, settings, sharding)[0].unflatten(0, q.shape[:2]), None
+
+
+def _refuse_what_would_be_dropped(module: nn.Module, others: dict[str, Any], sharded: bool) -> None:
+    refused = _RARE if sharded else _REFUSED if hasattr(module, TRIED) else _REFUSED | _SPARSE
+    for name in refused.intersection(others):
+        if others[name] is not None and others[name] is not False:
+            raise UnsupportedError(
+                f"{type(module).__name__} was given {name}, which Ringlet's attention doesn't "
+                "take. Leave it out, or use attn_implementation='eager'."
+            )
+
+
+def _is_causal_unmasked(module: nn.Module, is_causal: bool | None) -> bool:
+    if is_causal is None:
+        is_causal = module.__dict__.get(TRIED)
+    return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+
+
+def _biased(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask

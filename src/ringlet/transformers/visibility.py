@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..common.memory import is_capturing
 from ..dispatch.custom_ops import is_traced
@@ -23,6 +23,9 @@ FAMILIES = (
     "qwen3",
     "qwen3_moe",
 )
+
+# The attribute of a config that says which masks its model can take. See Note [Three masks].
+MASK_STYLE = "_ringlet_masks"
 
 
 class Causal:
@@ -44,14 +47,27 @@ def documents_of(continues: Tensor) -> Tensor | None:
 
 
 def describe_mask(**request: Any) -> Any:
-    """A `Causal` where that says it all. Otherwise, the mask that torch's attention would get."""
+    """The cheapest mask that the model is known to take.
+
+    Note [Three masks]
+    A mask passes through the model's own code, which may edit it or attend with it.
+    "described": only `attend` sees it, so it is a `Causal` wherever that says it all.
+    "sdpa": the model is written for torch's masks, which are bool, or None for a causal one.
+    "eager": nothing is known, so it gets the additive mask that eager attention would.
+    """
     padding, queries, keys = request["attention_mask"], request["q_length"], request["kv_length"]
     if isinstance(padding, Causal):
         return padding
+    config = request.get("config")
+    style = getattr(config, MASK_STYLE, None)
+    if style is None:  # The name was written straight into the config.
+        style = "described" if getattr(config, "model_type", None) in FAMILIES else "eager"
+    if style == "eager":
+        return _additive(request)
     offset, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
     # A static cache has room for keys to come, so its last query isn't at its last key.
     aligned = not isinstance(offset, Tensor) and offset + queries == first_key + keys
-    if aligned and getattr(request.get("config"), "model_type", None) in FAMILIES:
+    if aligned and style == "described":
         if request.get("allow_is_causal_skip"):
             if padding is None or padding.shape[1] == first_key + keys:
                 return Causal(None if padding is None else _key_mask(padding[:, first_key:]))
@@ -60,6 +76,25 @@ def describe_mask(**request: Any) -> Any:
             if packed := _packed(request["mask_function"], *sizes):
                 return packed
     return sdpa_mask(**request)
+
+
+def _additive(request: dict[str, Any]) -> Tensor | None:
+    """Eager's mask, marked if it is only causal, so that kernels needn't read it."""
+    if is_traced() or not request.get("allow_is_causal_skip"):
+        return eager_mask(**request)
+    with torch.inference_mode(False):  # Otherwise it would have no version.
+        mask = eager_mask(**request)
+    is_unreadable = mask is None or mask.is_meta or is_capturing(mask.device)
+    if not is_unreadable and sdpa_mask(**request) is None:
+        mask._ringlet_causal_at = mask._version
+    return mask
+
+
+def is_only_causal(mask: Tensor) -> bool:
+    """Whether `_additive` marked this mask, and the model hasn't edited it since."""
+    if is_traced() or (version := getattr(mask, "_ringlet_causal_at", None)) is None:
+        return False
+    return version == mask._version
 
 
 def _key_mask(padding: Tensor) -> Tensor | None:
