@@ -91,6 +91,31 @@ def test_a_backend_alone_serves_it_and_can_be_taken_off(name):
     assert kinds == [type(x.processor) for x in model.modules() if hasattr(x, "processor")]
 
 
+@torch.no_grad()
+def shapes_in_whole_modules(config=None):
+    shapes = {}
+    for name in filter(denoisers.available, CASES):
+        model = denoisers.build(name)
+        if config:
+            ringlet.enable_parallelism(model, config)
+        for path in ringlet.diffusers.plan_for(model).whole:
+            for inner, module in model.get_submodule(path).named_modules(prefix=path):
+                seen = shapes[name, inner] = []
+                module.register_forward_hook(
+                    lambda _, *given, seen=seen: seen.extend(
+                        getattr(x, "shape", None) for x in tree_leaves(given)
+                    )
+                )
+        model(**denoisers.input_for(name))
+    return shapes
+
+
+def test_the_modules_that_a_plan_calls_whole_see_no_shards(ranks):
+    expected = shapes_in_whole_modules()
+    assert any(expected.values())
+    assert ranks(2).run(shapes_in_whole_modules, Config(2)) == [expected] * 2
+
+
 def test_the_manual_lists_every_class():
     page = (Path(__file__).parents[2] / "docs/diffusers.md").read_text()
     assert set(re.findall(r"`(\w+DModel)`", page)) == set(PLANS)

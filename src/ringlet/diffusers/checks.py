@@ -8,16 +8,37 @@ from ..common.errors import UnsupportedError
 from . import internals
 from .plans.model_plan import INFERRED, ModelPlan, exists, modules_at, queries_and_keys
 
-# diffusers' hooks that treat each token on its own. The others, such as the first-block cache,
-# decide from the tokens at hand, so that ranks would decide differently.
-_HARMLESS_HOOKS = ("offload", "prefetch", "tracker", "cast", "taylorseer", "pyramid")
+# These move or cast weights, skip a layer, or reuse each token's own earlier results on a schedule.
+_TOKENWISE_HOOKS = {
+    "group_offloading.GroupOffloadingHook",
+    "group_offloading.LayerExecutionTrackerHook",
+    "group_offloading.LazyPrefetchGroupOffloadingHook",
+    "layer_skip.AttentionProcessorSkipHook",
+    "layer_skip.FeedForwardSkipHook",
+    "layer_skip.TransformerBlockSkipHook",
+    "layerwise_casting.LayerwiseCastingHook",
+    "layerwise_casting.PeftInputAutocastDisableHook",
+    "pyramid_attention_broadcast.PyramidAttentionBroadcastHook",
+    "taylorseer_cache.TaylorSeerCacheHook",
+}
+_NO_CACHE = "Call the model's `disable_cache`"
+# By their modules in `diffusers.hooks`: what is wrong with them, and the way out.
+_REFUSED_HOOKS = {
+    "faster_cache": ("filters whole frames", _NO_CACHE),
+    "first_block_cache": ("decides from the tokens what to skip", _NO_CACHE),
+    "mag_cache": ("measures its ratios on the tokens", _NO_CACHE),
+    "sea_cache": ("decides from the tokens what to skip", _NO_CACHE),
+    "text_kv_cache": ("keeps the keys of the whole text", _NO_CACHE),
+    "smoothed_energy_guidance_utils": ("blurs the queries", "Use another guider"),
+    "context_parallel": ("shards the model itself", "Load the model again without it"),
+}
 _MIXING_LAYERS = ("Conv", "Pool", "GroupNorm", "BatchNorm", "InstanceNorm", "RNN", "Multihead")
 
 
 def check_plan(model: nn.Module, plan: ModelPlan) -> None:
     tables = [*plan.split.values(), *plan.gather.values(), plan.padding, plan.refuse]
     missing = [text for table in tables for text in table if not exists(model, text)]
-    missing += [path for path in plan.attention if not modules_at(model, path)]
+    missing += [path for path in (*plan.attention, *plan.whole) if not modules_at(model, path)]
     if missing:
         raise ValueError(
             f"plan names {', '.join(map(repr, missing))}, which {type(model).__name__} lacks. "
@@ -44,7 +65,6 @@ def check_blocks(model: nn.Module, plan: ModelPlan, blocks: dict[str, nn.Module]
     """`blocks` are the modules that run on shards, by path."""
     covered = [f"{path}." for pattern in plan.attention for path in modules_at(model, pattern)]
     for path, module in model.named_modules():
-        check_hooks(module)
         kind, inside = type(module).__name__, f"{path}."
         in_a_block = inside.startswith(tuple(f"{block}." for block in blocks))
         if in_a_block and _mixes_tokens(module):
@@ -61,29 +81,76 @@ def check_blocks(model: nn.Module, plan: ModelPlan, blocks: dict[str, nn.Module]
 
 
 def _mixes_tokens(module: nn.Module) -> bool:
-    kinds = [x.__name__ for x in type(module).__mro__ if x.__module__.startswith("torch.nn.")]
     pointwise = getattr(module, "kernel_size", None) in ((1,), (1, 1), (1, 1, 1))
-    return not pointwise and any(word in kind for kind in kinds for word in _MIXING_LAYERS)
+    return not pointwise and is_spatial(module)
 
 
-def check_processor(path: str, processor: Any, plan: ModelPlan) -> None:
+def is_spatial(module: nn.Module) -> bool:
+    """Whether it is one of torch's layers that work across positions, as a convolution does."""
+    kinds = [x.__name__ for x in type(module).__mro__ if x.__module__.startswith("torch.nn.")]
+    return any(word in kind for kind in kinds for word in _MIXING_LAYERS)
+
+
+def check_processor(path: str, processor: Any, plan: ModelPlan, has_sharded_keys: bool) -> None:
     kind = type(processor).__name__
     if INFERRED in plan.gather and not internals.takes_config(processor):
         raise UnsupportedError(
             f"{path} has a {kind}, which doesn't tell diffusers' dispatcher that it holds shards. "
             "A plan in diffusers' format can't serve it. Write a ringlet.diffusers.ModelPlan."
         )
-    if plan.processors and kind not in plan.processors:
+    if has_sharded_keys and any(_is_ip_adapter(x) for x in type(processor).__mro__):
         raise UnsupportedError(
-            f"{path} has a {kind}, which Ringlet can't shard. Use {' or '.join(plan.processors)}, "
-            "or pass a plan that lists it in `processors`."
+            f"{path} has a {kind}, which also attends to an image prompt, and Ringlet can't shard "
+            "that. Call the pipeline's `unload_ip_adapter`, or run this model on one device."
+        )
+    if plan.processors and not is_listed(processor, plan):
+        names = [getattr(x, "__name__", str(x)) for x in plan.processors]
+        raise UnsupportedError(
+            f"{path} has a {kind}, which the plan doesn't list. Use {' or '.join(names)}. If it "
+            "attends once and otherwise treats each token alone, pass plan=dataclasses.replace("
+            "ringlet.diffusers.plan_for(model), processors=(...)) with it among them."
         )
 
 
-def check_hooks(module: nn.Module) -> None:
-    for hook in internals.hook_names(module):
-        if not any(word in hook for word in _HARMLESS_HOOKS):
-            raise UnsupportedError(
-                f"The model has diffusers' hook {hook!r}, which would see only one rank's tokens. "
-                "Remove it (for a cache, call `disable_cache`), or run this model on one device."
-            )
+def _is_ip_adapter(kind: type) -> bool:
+    return kind.__module__.startswith("diffusers.") and "IPAdapter" in kind.__name__
+
+
+def is_listed(processor: Any, plan: ModelPlan) -> bool:
+    service = getattr(processor, "_ringlet", None)
+    kind = type(processor) if service is None else service.own_class
+    return kind in plan.processors or kind.__name__ in plan.processors
+
+
+def _origin(hook: Any) -> str:
+    """Its class's place in `diffusers.hooks`, if nothing of the user's changes what it does."""
+    overrides = any(stage in vars(hook) for stage in ("pre_forward", "new_forward", "post_forward"))
+    for kind in () if overrides else type(hook).__mro__:
+        if kind.__module__.startswith("diffusers.hooks."):
+            return f"{kind.__module__.removeprefix('diffusers.hooks.')}.{kind.__name__}"
+        if any(not name.startswith("__") for name in vars(kind)):
+            break
+    return ""
+
+
+def _drops_at_random(hook: Any) -> bool:
+    return _origin(hook).startswith("layer_skip.") and 0 < hook.dropout < 1
+
+
+def is_known_hook(hook: Any) -> bool:
+    """Whether it is known to be right on shards. Others are refused or tried."""
+    # Users can register their own function for what a skipped processor returns.
+    skips = getattr(hook, "skip_processor_output_fn", None)
+    is_stock = skips is None or getattr(skips, "__module__", "") == "diffusers.hooks._helpers"
+    return _origin(hook) in _TOKENWISE_HOOKS and is_stock and not _drops_at_random(hook)
+
+
+def check_hook(name: str, hook: Any) -> None:
+    refusal = _REFUSED_HOOKS.get(_origin(hook).partition(".")[0])
+    if _drops_at_random(hook):
+        refusal = f"has a dropout of {hook.dropout}", "Skip the layer wholly, with dropout=1.0"
+    if refusal:
+        raise UnsupportedError(
+            f"The model has diffusers' hook {name!r}, which {refusal[0]}, and would see only one "
+            f"rank's tokens. {refusal[1]}, or run this model on one device."
+        )

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..backends.registry import canonical
@@ -15,6 +16,7 @@ from ..parallel.sharding import Sharding
 from . import internals
 from .plans.model_plan import INFERRED
 from .streams import Streams, key_mask_of
+from .watchers import PARAMETERS, Arguments, Style, as_held, show, show_shards, show_whole, watchers
 
 QUANTIZED = ", quantized "  # in the name of a member
 
@@ -35,7 +37,8 @@ def member_for(name: str, quantize: bool | str = False) -> Any:
     """What a processor must hold to run on this backend."""
     name, mode = canonical(name), quantize_mode(quantize)
     attend = functools.partial(_attend, backend=name, quantize=quantize)
-    return internals.add_backend(f"{name}{QUANTIZED}{mode}" if mode else name, attend)
+    label = f"{name}{QUANTIZED}{mode}" if mode else name
+    return internals.add_backend(label, attend, rebuild=(member_for, (name, quantize)))
 
 
 def as_ours(member: Any) -> Any:
@@ -53,11 +56,14 @@ def _attend(
     scale: float | None = None,
     return_lse: bool = False,
     _parallel_config: Site | None = None,
+    style: Style = (0, PARAMETERS),  # that of diffusers' native backend
     *,
     backend: str,
     quantize: bool | str,
 ) -> Any:
     site = _parallel_config
+    if site is not None and site.streams.layout.in_trial:  # Attention then mixes nothing.
+        return query + key + value if _are_alike(site, query, key, value) else query
     sharding = None if site is None else site.key_sharding(key)
     keys = key.shape[1] if sharding is None else sharding.length
     shardings = None
@@ -68,6 +74,8 @@ def _attend(
             attn_mask = attn_mask[..., :keys]  # `prepare_attention_mask` adds the shard's length.
         same = site.queries == site.keys != (INFERRED,)
         shardings = sharding if same else (site.streams.sharding(site.queries, query, 1), sharding)
+        if key.shape[1] != sharding.local_length and site.keys != (INFERRED,):
+            raise _other_keys(site, key.shape[1], sharding.local_length)
     if attn_mask is not None and attn_mask.shape == (len(key), keys):
         attn_mask = attn_mask[:, None, None]  # diffusers reads such a mask as [batch, keys].
     mask, key_mask = as_key_mask(attn_mask, keys)
@@ -84,8 +92,67 @@ def _attend(
         quantize=quantize,
         backend=backend,
     )
-    out, lse = run(Inputs(query, key, value, mask, key_mask=key_mask), settings, shardings)
+    given = Inputs(query, key, value, mask, key_mask=key_mask)
+    if watchers() and not return_lse:
+        return _attend_watched(given, settings, site, shardings, style).transpose(1, 2)
+    out, lse = run(given, settings, shardings)
     return (out, lse.transpose(1, 2)) if return_lse else out
+
+
+def _attend_watched(
+    given: Inputs, settings: Settings, site: Site | None, shardings: Any, style: Style
+) -> Tensor:
+    """See Note [Watchers]. The result has its heads first, as torch's has."""
+    q, k, v = (x.transpose(1, 2) for x in given[:3])
+    options = settings.dropout_p, settings.causal, settings.scale, q.shape[1] != k.shape[1]
+    named = dict(zip(PARAMETERS, (q, k, v, _one_mask(given), *options), strict=True))
+    attend = functools.partial(_attend_as_torch, settings)
+    on_shards = functools.partial(attend, shardings=shardings)
+    if site is None or not site.queries or site.streams.mesh.size == 1:
+        return show(on_shards, named, style)
+    if site.queries == site.keys and internals.only_returns_values(watchers()[0]):
+        return show(on_shards, named, style)
+    if site.keys == (INFERRED,) or site.streams.is_padded((*site.queries, *site.keys)):
+        return show_shards(on_shards, named, style)
+    queries = site.streams.sharding(site.queries, q, 2)
+    if site.sharded:
+        return show_whole(attend, named, style, queries, site.key_sharding(given.k))
+    return show_whole(attend, named, style, as_held(site.streams.mesh, queries, q), None)
+
+
+def _one_mask(given: Inputs) -> Tensor | None:
+    if given.key_mask is None:
+        return given.mask
+    visible = given.key_mask[:, None, None]
+    if given.mask is None:
+        return visible
+    hidden = False if given.mask.dtype == torch.bool else -torch.inf
+    return torch.where(visible, given.mask, hidden)
+
+
+def _attend_as_torch(settings: Settings, passed: Arguments, shardings: Any) -> Tensor:
+    q, k, v = (passed[name].transpose(1, 2) for name in PARAMETERS[:3])
+    keys = shardings[1] if isinstance(shardings, tuple) else shardings
+    mask, key_mask = as_key_mask(passed.get("attn_mask"), keys.length if keys else k.shape[1])
+    settings = settings._replace(
+        scale=passed.get("scale"),
+        causal=bool(passed.get("is_causal")),
+        dropout_p=passed.get("dropout_p", 0.0),
+    )
+    return run(Inputs(q, k, v, mask, key_mask=key_mask), settings, shardings)[0].transpose(1, 2)
+
+
+def _are_alike(site: Site, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return site.queries == site.keys and query.shape == key.shape == value.shape
+
+
+def _other_keys(site: Site, count: int, expected: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"A processor attends to {count} keys, where this rank's shard of "
+        f"{' + '.join(site.keys)!r} has {expected}. Ringlet can't shard one that attends to "
+        "anything but its layer's streams. Correct the plan's `attention`, or run this model on "
+        "one device."
+    )
 
 
 def _mask_without_positions(site: Site, keys: Sharding, mask: Any, is_causal: bool) -> Any:

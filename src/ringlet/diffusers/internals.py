@@ -1,5 +1,6 @@
 """Every use of a private name of diffusers. It has no public way to add an attention backend."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ if not (0, 36) <= VERSION <= (0, 43):
         "0.43. Run `pip install 'diffusers>=0.36,<0.44'`, or upgrade Ringlet."
     )
 
+from diffusers.hooks import HookRegistry, layer_skip  # noqa: E402
+from diffusers.hooks._helpers import AttentionProcessorRegistry  # noqa: E402
+from diffusers.hooks.hooks import HookFunctionReference as HookFunctionReference  # noqa: E402
 from diffusers.models.attention_dispatch import (  # noqa: E402
     AttentionBackendName,
     _AttentionBackendRegistry,
@@ -28,12 +32,16 @@ NATIVE = AttentionBackendName.NATIVE
 _PREFIX = "ringlet:"
 
 
-def add_backend(name: str, function: Callable[..., Any]) -> Any:
-    """Register `function` with diffusers' dispatcher, and return the enum member that picks it."""
+def add_backend(name: str, function: Callable[..., Any], rebuild: tuple[Any, ...]) -> Any:
+    """Register `function` with diffusers' dispatcher, and return the enum member that picks it.
+
+    Another process lacks the member, so it is pickled as `rebuild`: a function and its arguments.
+    """
     value = _PREFIX + name
     if value not in AttentionBackendName._value2member_map_:
         member: Any = str.__new__(AttentionBackendName, value)
         member._name_ = member._value_ = value
+        member.__reduce_ex__ = lambda protocol: rebuild
         AttentionBackendName._member_map_[value] = member
         AttentionBackendName._value2member_map_[value] = member
         _AttentionBackendRegistry.register(member, supports_context_parallel=True)(function)
@@ -84,7 +92,31 @@ def set_config(processor: Any, config: Any) -> None:
     processor._parallel_config = config
 
 
-def hook_names(module: nn.Module) -> list[str]:
-    """The hooks of diffusers' own kind on a module: offloading, caches and so on."""
+def hooks_on(module: nn.Module) -> dict[str, Any]:
+    """The hooks of diffusers' own kind on a module, by name: offloading, caches and so on."""
     registry = getattr(module, "_diffusers_hook", None)
-    return [] if registry is None else list(registry.hooks)
+    return {} if registry is None else registry.hooks
+
+
+def after_each_new_hook(notice: Callable[[nn.Module, Any], None]) -> None:
+    """`notice` gets the module and the hook. It spares each forward a search of the model."""
+    register = HookRegistry.register_hook
+
+    @functools.wraps(register)
+    def register_hook(self: Any, hook: Any, name: str) -> None:
+        register(self, hook, name)
+        notice(self._module_ref, hook)
+
+    HookRegistry.register_hook = register_hook
+
+
+def only_returns_values(watcher: Any) -> bool:
+    """Whether it is the mode of perturbed-attention guidance, which gives each token its value."""
+    return type(watcher) is layer_skip.AttentionScoreSkipFunctionMode
+
+
+def skip_alike(kind: type, subclass: type) -> None:
+    """Layer skipping looks a processor up by its exact class."""
+    AttentionProcessorRegistry._register()
+    if kind in AttentionProcessorRegistry._registry:
+        AttentionProcessorRegistry.register(subclass, AttentionProcessorRegistry.get(kind))

@@ -4,7 +4,7 @@ HunyuanVideo 1.5 builds a dense mask from it, and Mochi drops padded tokens samp
 padding only hides keys. The padded tokens' own values then differ, and nothing reads them.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from torch import Tensor
 class HunyuanVideo15AttnProcessor2_0:
     _attention_backend: Any = None
     _parallel_config: Any = None
+    _options: ClassVar[dict[str, Any]] = {}
 
     def rotate(self, x: Tensor, angles: Any) -> Tensor:
         return apply_rotary_emb(x, angles, sequence_dim=1)
@@ -49,8 +50,9 @@ class HunyuanVideo15AttnProcessor2_0:
         site = self._parallel_config
         keys = site.key_sharding(k).length if site is not None and site.sharded else k.shape[1]
         visible = F.pad(attention_mask.bool(), (keys - attention_mask.shape[1], 0), value=True)
+        route = {"backend": self._attention_backend, "parallel_config": site}
         out = dispatch_attention_fn(
-            q, k, v, visible[:, None, None], backend=self._attention_backend, parallel_config=site
+            q, k, v, visible[:, None, None], attention_kwargs=self._options, **route
         )
         video, text = out.flatten(2).to(q.dtype).split([video.shape[1], text.shape[1]], 1)
         for layer in attn.to_out:
@@ -60,6 +62,8 @@ class HunyuanVideo15AttnProcessor2_0:
 
 
 class MochiAttnProcessor2_0(HunyuanVideo15AttnProcessor2_0):
+    _options: ClassVar = {"style": (3, ("dropout_p", "is_causal"))}  # as diffusers' own calls torch
+
     def rotate(self, x: Tensor, angles: Any) -> Tensor:
         cos, sin = angles  # [tokens, heads, size / 2]
         real, imaginary = x.float().unflatten(-1, (-1, 2)).unbind(-1)

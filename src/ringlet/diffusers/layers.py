@@ -7,11 +7,12 @@ from torch import nn
 
 from ..common.errors import UnsupportedError
 from . import internals
-from .checks import check_processor
+from .checks import check_processor, is_listed
 from .dispatch import Site, as_ours
 from .joint_processor import REPLACEMENTS
 from .plans import PLANS
 from .plans.model_plan import INFERRED, ModelPlan, modules_at, queries_and_keys
+from .processor_guard import ProcessorGuard
 from .redirect import redirecting
 from .streams import Streams
 
@@ -27,6 +28,8 @@ class _Service(NamedTuple):
     redirected: bool
     own_class: type
     own_member: Any
+    is_the_plans: bool  # a class of diffusers that the plan was tested with
+    guard: ProcessorGuard | None
 
 
 def processor_of(layer: nn.Module) -> Any:
@@ -58,7 +61,8 @@ class Layers:
     def check(self) -> None:
         """Raise whatever `serve` would, while nothing has changed."""
         for path in self.on_shards:
-            check_processor(path, processor_of(self._layers[path][0]), self._plan)
+            layer, site = self._layers[path]
+            check_processor(path, processor_of(layer), self._plan, site.sharded)
         for layer, _ in self._layers.values():
             as_ours(internals.backend_of(processor_of(layer)))
 
@@ -75,10 +79,12 @@ class Layers:
         for path, (layer, site) in self._layers.items():
             processor = processor_of(layer)
             service, member = getattr(processor, "_ringlet", None), internals.backend_of(processor)
+            if service is not None and service.redirected:  # perhaps for a layer that shares it
+                member = service.member
             served = service is not None and service.site is site
             if not (served and (service.redirected or internals.is_ours(member))):  # type: ignore[union-attr]
                 if self._parallel and site.queries:
-                    check_processor(path, processor, self._plan)
+                    check_processor(path, processor, self._plan, site.sharded)
                 if member is None or internals.is_ours(member):
                     self._adopt(layer, site, member or self._default)
                 elif self._parallel:
@@ -90,8 +96,8 @@ class Layers:
                     _release(processor)
                     internals.set_backend(processor, member)
                     complete = False
-            if site.queries and type(processor).__name__ not in self._plan.processors:
-                complete = False
+            if complete and site.queries:
+                complete = processor_of(layer)._ringlet.is_the_plans
         return complete
 
     def release(self) -> None:
@@ -111,13 +117,26 @@ class Layers:
         tested = stock and kind.__name__ in _TESTED
         trusted = tested or not site.sharded or site.keys == (INFERRED,)
         redirected = not (trusted and internals.uses_dispatcher(processor))
-        processor._ringlet = _Service(site, member, redirected, kind, own_member)
-        if redirected:
+        guard = None if tested else self._guard_for(layer, site, kind)
+        is_the_plans = tested and is_listed(processor, self._plan)
+        processor._ringlet = _Service(
+            site, member, redirected, kind, own_member, is_the_plans, guard
+        )
+        crosses = self._parallel and site.queries and not site.sharded
+        if redirected or guard or crosses:
             processor.__class__ = redirecting(processor.__class__)
+            internals.skip_alike(kind, processor.__class__)
         if internals.uses_dispatcher(processor):
             internals.set_backend(processor, internals.NATIVE if redirected else member)
             internals.set_config(processor, None if redirected else site)
         self._served.append(processor)
+
+    def _guard_for(self, layer: nn.Module, site: Site, kind: type) -> ProcessorGuard | None:
+        """A plan that lists the class itself vouches for it."""
+        if site.streams.mesh.size == 1 or not site.queries or kind in self._plan.processors:
+            return None
+        subject, joins = f"The processor {kind.__name__}", site.sharded and len(site.keys) > 1
+        return ProcessorGuard(site.streams.layout, layer, subject, joins, kind.__name__ in _TESTED)
 
 
 def _release(processor: Any) -> None:

@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..common.errors import UnsupportedError
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import SINGLE_DEVICE, Mesh
-from .checks import check_blocks, check_hooks, check_plan
+from .attached import Attached
+from .checks import check_blocks, check_plan
 from .layers import Layers
 from .plans.model_plan import ModelPlan, parameters_of
 from .streams import Step, Streams, take_padding
+from .watchers import name_of, watchers
 
 
 class ModelHooks:
@@ -28,20 +30,26 @@ class ModelHooks:
         self.streams = Streams(model, plan, SINGLE_DEVICE)
         self.layers = Layers(model, plan, self.streams, parallel)
         parents = [path.rpartition(".")[0] or path for path in self.layers.on_shards]
-        self._blocks = {path: model.get_submodule(path) for path in parents}
+        blocks = {path: model.get_submodule(path) for path in parents}
         self._handles: list[Any] = []
+        self._pre_hooks: list[int] = []  # ours on the model itself, by torch's keys
         self._lockstep: Lockstep | None = None
+        self.attached: Attached | None = None
         if parallel:
             check_plan(model, plan)
-            check_blocks(model, plan, self._blocks)
+            check_blocks(model, plan, blocks)
             self.layers.check()
+            self.attached = Attached(model, plan, self.streams)
 
     def install(self, mesh: Mesh, member: Any) -> None:
         model: Any = self.model
         if mesh is not self.streams.mesh:  # Setting a backend needs no word with the peers.
             self._lockstep = Lockstep(model, mesh)
         self.streams.mesh, self.member = mesh, member
+        if self.attached:
+            self.attached.install()
         self.layers.serve(member)
+        earlier = set(model._forward_pre_hooks)
         self._handles = [
             model.register_forward_pre_hook(self._begin, with_kwargs=True),
             model.register_forward_hook(self._end),
@@ -50,14 +58,18 @@ class ModelHooks:
             self._handles.append(self._lockstep.attach(model))
         if self.parallel:
             self.streams.attach(model)
+        self._pre_hooks = [key for key in model._forward_pre_hooks if key not in earlier]
+        model.register_forward_pre_hook = self._register_before_ours
         model._ringlet_hooks = self
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        if self.attached:
+            self.attached.remove()
         self.streams.detach()
         self.layers.release()
-        del self.model._ringlet_hooks
+        del self.model._ringlet_hooks, self.model.register_forward_pre_hook
 
     @contextlib.contextmanager
     def removed(self) -> Iterator[None]:
@@ -67,14 +79,19 @@ class ModelHooks:
         finally:
             self.install(self.streams.mesh, self.member)
 
+    def _register_before_ours(self, *args: Any, **kwargs: Any) -> Any:
+        """A hook that ran after ours would get shards, and no padding."""
+        handle = type(self.model).register_forward_pre_hook(self.model, *args, **kwargs)
+        for key in self._pre_hooks:
+            self.model._forward_pre_hooks.move_to_end(key)  # type: ignore[attr-defined]
+        return handle
+
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Adapters and caches can be added at any time, so each forward checks the model again."""
         given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         knows_all_layers = self.layers.refresh()
         takes_padding = self.parallel or knows_all_layers
-        if self.parallel:
-            for module in [model, *self._blocks.values()]:
-                check_hooks(module)
+        if self.attached:
             for name in self.plan.refuse:
                 if given.get(name) is not None:
                     raise UnsupportedError(
@@ -82,6 +99,7 @@ class ModelHooks:
                         "sharded. Leave it out, or run this model on one device."
                     )
             self.streams.attach(model)
+            self.attached.refresh()
             if self._lockstep and self.streams.mesh.size > 1:
                 self._compare_with_peers(self._lockstep, given)
         self.streams.step = Step({}, take_padding(self.plan, given) if takes_padding else {})
@@ -98,6 +116,8 @@ class ModelHooks:
             for index, x in enumerate(leaves):
                 tensors[f"{name}[{index}]" if index else name] = x
                 carrier = carrier or (name if x.is_floating_point() else None)
+        if watching := watchers():  # They add collectives.
+            settings["what watches torch's attention"] = [name_of(x) for x in watching]
         if carrier:
             verdict = lockstep.compare(tensors, settings)
             given[carrier] = tree_map_only(Tensor, lambda x: x * verdict, given[carrier])

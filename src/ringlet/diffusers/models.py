@@ -34,6 +34,9 @@ def enable_parallelism(target: Any, config: ContextParallelConfig, plan: Any = N
         all_hooks.append(ModelHooks(model, chosen, parallel=True))
     mesh = mesh_for(config)
     for hooks in all_hooks:
+        if hooks.attached and mesh.size > 1:
+            hooks.attached.check_adapters()
+    for hooks in all_hooks:
         previous = hooks_of(hooks.model)
         _put_on(hooks, mesh, previous and previous.member)
 

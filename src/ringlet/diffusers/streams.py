@@ -1,6 +1,7 @@
 """The hooks that split a model's streams among the ranks and gather them, as its plan says."""
 
 import functools
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..attachments.layout import Layout
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
 from .cp_plan import infer_lengths
@@ -20,6 +22,7 @@ from .plans.model_plan import (
     parameters_of,
     streams_in,
 )
+from .watchers import watchers
 
 
 class Step(NamedTuple):
@@ -38,9 +41,25 @@ class _Edit(NamedTuple):
     is_tokens: bool
 
 
+class _Shards(Layout):
+    """Many of a model's tensors stay whole. A shard is told from them by its length."""
+
+    def __init__(self, streams: "Streams") -> None:
+        super().__init__(rank=0, ranks=1)
+        self._streams = streams
+
+    def token_dims(self, x: Tensor) -> list[int]:
+        dims = super().token_dims(x) if x.dim() < 5 else []  # A video has no tokens yet.
+        if torch._guards.TracingContext.try_get():  # `x` is a stand-in, and no length is known.
+            return dims
+        lengths = self._streams.local_lengths()
+        return [dim for dim in dims if x.shape[dim] in lengths]
+
+
 class Streams:
     def __init__(self, model: nn.Module, plan: ModelPlan, mesh: Mesh) -> None:
         self.mesh, self.step = mesh, Step({}, {})
+        self.layout = _Shards(self)
         self._plan = plan
         self._edits: dict[str, list[_Edit]] = {}  # by the module's path
         for gathers, tables in enumerate((plan.split, plan.gather)):
@@ -89,6 +108,16 @@ class Streams:
         if all(n < self.mesh.size for n in lengths):
             raise self._too_few(" + ".join(streams), sum(lengths))
         return Sharding(self.mesh, lengths)
+
+    def local_lengths(self) -> list[int]:
+        """Those of this rank's shards so far, alone and joined."""
+        streams = self.step.lengths
+        own = [Sharding(self.mesh, self._padded_length(x)).local_length for x in streams]
+        return [sum(joined) for count in (1, 2, 3) for joined in combinations(own, count)]
+
+    def is_padded(self, streams: tuple[str, ...]) -> bool:
+        lengths = self.step.lengths
+        return any(self._padded_length(x) > lengths[x] for x in streams if x in lengths)
 
     def _edit_input(
         self, edits: list[_Edit], parameters: list[str], module: nn.Module, args: Any, kwargs: Any
@@ -168,7 +197,8 @@ def take_padding(plan: ModelPlan, given: dict[str, Any]) -> dict[tuple[str, ...]
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             continue
         streams, dtype = entry if isinstance(entry, tuple) else (entry, mask.dtype)
-        if mask.dtype == dtype:
+        # Such a model also takes a dense mask. A watcher may read the rows that it hides.
+        if mask.dtype == dtype and not (isinstance(entry, tuple) and watchers()):
             padding[streams_in(streams)], given[name] = mask.bool(), None
     return padding
 

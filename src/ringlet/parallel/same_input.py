@@ -32,7 +32,9 @@ def check_same_input(mesh: Mesh, tensors: dict[str, Tensor]) -> Tensor:
     if culprits := {name: None for (name, _, _), is_different in found if is_different}:
         raise ValueError(
             f"Ranks were given different {' and '.join(culprits)}. Give every rank the same whole "
-            "input. For noise, pass generator=torch.Generator().manual_seed(seed), with one seed."
+            "input. For noise, pass generator=torch.Generator().manual_seed(seed), with one seed. "
+            "Also call torch.manual_seed(seed) on every rank: many pipelines don't hand generator "
+            "to a stochastic scheduler, which then draws from torch's global one."
         )
     return torch.ones((), device=device, dtype=torch.float32)
 

@@ -21,4 +21,5 @@ COSMOS = ModelPlan(
         "transformer_blocks.*.attn2": "video <- text",
     },
     processors=("CosmosAttnProcessor2_0", "CosmosAttnProcessor2_5"),
+    whole=("patch_embed", "time_embed"),
 )

@@ -32,4 +32,8 @@ FLUX2 = replace(
 )
 
 # Chroma adds a float mask to the scores, which hides no key, so that one has to stay dense.
-CHROMA = replace(FLUX, padding={"attention_mask": ("text + image", torch.bool)})
+CHROMA = replace(
+    FLUX,
+    padding={"attention_mask": ("text + image", torch.bool)},
+    whole=("distilled_guidance_layer",),
+)

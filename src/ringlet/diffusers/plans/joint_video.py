@@ -23,6 +23,7 @@ HUNYUAN_VIDEO = ModelPlan(
         "context_embedder": None,
     },
     processors=("HunyuanVideoAttnProcessor2_0",),
+    whole=("x_embedder", "image_embedder", "context_embedder_2"),
 )
 
 HUNYUAN_VIDEO_15 = replace(
@@ -34,6 +35,7 @@ PAN2 = ModelPlan(
     gather={"video": {"proj_out:return": 1}},
     attention={"transformer_blocks.*.attn": "video + text", "context_refiner": None},
     processors=("PAN2AttnProcessor",),
+    whole=("x_embedder", "context_embedder"),
     may_be_empty=("text",),
 )
 
@@ -41,6 +43,7 @@ MOCHI = replace(
     PAN2,
     attention={"transformer_blocks.*.attn1": "video + text", "time_embed": None},
     processors=("MochiAttnProcessor2_0",),
+    whole=("patch_embed",),
 )
 
 COGVIDEOX = ModelPlan(
@@ -51,5 +54,6 @@ COGVIDEOX = ModelPlan(
     gather={"video": {"proj_out:return": 1}},
     attention={"transformer_blocks.*.attn1": "text + video"},
     processors=("CogVideoXAttnProcessor2_0", "FusedCogVideoXAttnProcessor2_0"),
+    whole=("patch_embed", "embedding_dropout"),
     may_be_empty=("text",),
 )

@@ -28,20 +28,23 @@ class ModelPlan:
             "text + image", or "queries <- keys". None is a layer that sees no shards.
         padding: The model's arguments that are [batch, keys] masks, and their streams.
             `(streams, dtype)` applies only to masks of that dtype.
-        processors: The names of the attention processors to allow. By default, any.
+        processors: The attention processors to allow, by name. By default, any. One that Ringlet
+            doesn't know is tried on its first call, unless the class itself is listed.
         may_be_empty: The streams of which a rank may hold no token.
         may_be_padded: The streams that are instead given hidden tokens, until each rank has one.
         refuse: The model's arguments that must be None.
+        whole: Modules outside the blocks that see no shards, such as an embedder of the text.
     """
 
     split: Mapping[str, Mapping[str, int | tuple[int, int] | str]]
     gather: Mapping[str, Mapping[str, int]]
     attention: Mapping[str, str | None]
     padding: Mapping[str, str | tuple[str, torch.dtype]] = field(default_factory=dict)
-    processors: tuple[str, ...] = ()
+    processors: tuple[str | type, ...] = ()
     may_be_empty: tuple[str, ...] = ()
     may_be_padded: tuple[str, ...] = ()
     refuse: tuple[str, ...] = ()
+    whole: tuple[str, ...] = ()
 
 
 class Address(NamedTuple):
@@ -102,4 +105,5 @@ def fitted(plan: ModelPlan, model: nn.Module) -> ModelPlan:
         attention={path: x for path, x in plan.attention.items() if modules_at(model, path)},
         padding=present(plan.padding),
         refuse=tuple(name for name in plan.refuse if exists(model, name)),
+        whole=tuple(path for path in plan.whole if modules_at(model, path)),
     )

@@ -18,5 +18,6 @@ QWEN_IMAGE = ModelPlan(
     # diffusers 0.36 takes the mask, and ignores it.
     padding={"encoder_hidden_states_mask": "text"} if VERSION > (0, 36) else {},
     processors=("QwenDoubleStreamAttnProcessor2_0",),
+    whole=("txt_norm", "txt_in"),
     may_be_padded=("text",),  # A prompt can be six tokens, and RoPE fails on none.
 )

@@ -22,6 +22,12 @@ WAN = ModelPlan(
         "vace_blocks.*.attn2": "video <- text",
     },
     processors=("WanAttnProcessor",),
+    whole=(
+        "patch_embedding",
+        "vace_patch_embedding",
+        "condition_embedder.text_embedder",
+        "condition_embedder.image_embedder",
+    ),
 )
 
 HELIOS = replace(
@@ -36,4 +42,12 @@ HELIOS = replace(
     },
     gather={"video": {"norm_out:hidden_states": 1}},  # It cuts the history off.
     processors=("HeliosAttnProcessor",),
+    whole=(
+        "patch_embedding",
+        "patch_short",
+        "patch_mid",
+        "patch_long",
+        "condition_embedder",
+        "proj_out",
+    ),
 )

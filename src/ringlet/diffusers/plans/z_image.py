@@ -25,4 +25,5 @@ Z_IMAGE = ModelPlan(
         "siglip_refiner": None,
     },
     processors=("ZSingleStreamAttnProcessor",),
+    whole=("all_x_embedder", "cap_embedder"),
 )
