@@ -72,6 +72,24 @@ def with_a_cache(config=None):
 
 
 @torch.no_grad()
+def with_layers_skipped(config=None):
+    """fqn="auto" finds either of FLUX's two lists of blocks, by the process's hash seed."""
+    model = build(FLUX)
+
+    def skip(fqn):
+        diffusers.hooks.apply_layer_skip(model, diffusers.LayerSkipConfig([0], fqn, False))
+
+    if config:
+        ringlet.enable_parallelism(model, config)
+        skip("transformer_blocks" if torch.distributed.get_rank() else "single_transformer_blocks")
+        with pytest.raises(ValueError, match="set `fqn` in a LayerSkipConfig"):
+            model(**input_for(FLUX))
+        diffusers.hooks.HookRegistry(model).remove_hook("layer_skip_hook")
+    skip("transformer_blocks")
+    return model(**input_for(FLUX)).sample
+
+
+@torch.no_grad()
 def with_a_layer_on_diffusers_backend(config=None):
     model = build(WAN)
     if config:
@@ -129,6 +147,7 @@ def pickled_while_parallel(config=None):
         with_an_image_prompt,
         with_a_stochastic_scheduler,
         with_a_cache,
+        with_layers_skipped,
         with_a_layer_on_diffusers_backend,
         with_a_processor_out_of_reach,
         with_diffusers_own_plan,

@@ -176,7 +176,7 @@ def hooked(name, add, config, is_early):
 def with_right_hooks(config=None):
     """Every other hook is added before parallelism."""
     return {
-        case: denoise(hooked(name, add, config, index % 2 == 0)[0], name)
+        case: denoise(hooked(name, add, config, index % 2 == 0)[0], name, steps=2)
         for index, (case, (name, add)) in enumerate(RIGHT.items())
     }
 
@@ -214,31 +214,32 @@ def test_hooks_that_would_be_wrong_are_refused_and_can_be_removed(ranks):
 
 @torch.no_grad()
 def refuse_and_leave(config=None):
-    model, _ = hooked(*WRONG["mixes"], config, is_early=False)
+    add = model_hook("blocks.0.ffn", lambda: After(centre))
+    model, _ = hooked(WAN, add, config, is_early=False)
     if config:
         twin = copy.deepcopy(hooked(WAN, lambda model: None, config, is_early=False)[0])
-        WRONG["mixes"][1](twin)
-        model.blocks[0].compile(backend="eager")
+        add(twin)
+        model.blocks[0].ffn.compile(backend="eager")
         for each in (twin, model):
             with pytest.raises(
-                ringlet.UnsupportedError, match=r"The hook After on blocks\.0 mixes tokens"
+                ringlet.UnsupportedError, match=r"After on blocks\.0\.ffn mixes tokens"
             ):
                 denoise(each, WAN)
-        model.blocks[0]._compiled_call_impl = None
+        model.blocks[0].ffn._compiled_call_impl = None
         ringlet.disable_parallelism(model)
     return denoise(model, WAN, steps=1)
 
 
-def test_a_copy_and_a_compiled_block_refuse_too_and_one_device_works(ranks):
+def test_a_copy_and_a_compiled_layer_refuse_too_and_one_device_works(ranks):
     for output in ranks(2).run(refuse_and_leave, Config(2)):
         torch.testing.assert_close(output, refuse_and_leave(), rtol=0, atol=0)
 
 
 @torch.no_grad()
 def compile_with_a_hook(config=None):
-    model, _ = hooked(*RIGHT["scales"], config, is_early=False)
+    model, _ = hooked(WAN, model_hook("blocks.0.ffn", lambda: After(torch.tanh)), config, False)
     if config:
-        model.blocks[0].compile(fullgraph=True, backend="eager")
+        model.blocks[0].ffn.compile(fullgraph=True, backend="eager")
     return denoise(model, WAN, steps=1)
 
 

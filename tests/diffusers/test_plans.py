@@ -94,7 +94,7 @@ def test_a_backend_alone_serves_it_and_can_be_taken_off(name):
 @torch.no_grad()
 def shapes_in_whole_modules(config=None):
     shapes = {}
-    for name in filter(denoisers.available, CASES):
+    for name in [name for name in PLANS if PLANS[name].whole and denoisers.available(name)]:
         model = denoisers.build(name)
         if config:
             ringlet.enable_parallelism(model, config)

@@ -91,13 +91,13 @@ def skip_scores_compiled(config=None):
     model, given = prepared(PIXART, config), input_for(PIXART)
     scores = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
     if config:
-        model.transformer_blocks[0].compile(fullgraph=True, backend="eager")
+        model.transformer_blocks[0].attn1.compile(fullgraph=True, backend="eager")
     before = model(**given).sample
     apply_layer_skip(model, LayerSkipConfig([0], "transformer_blocks", **scores))
     return before, model(**given).sample
 
 
-def test_skipping_the_scores_reaches_a_block_that_is_already_compiled(ranks):
+def test_skipping_the_scores_reaches_a_layer_that_is_already_compiled(ranks):
     expected = skip_scores_compiled()
     assert oracle.relative_error(*expected) > 0.01
     for outputs in ranks(2).run(skip_scores_compiled, Config(1, 2)):

@@ -112,7 +112,7 @@ RECIPES = {
     "skip a block": (WAN, skipping(skip_attention=True, skip_ff=True)),
     "skip attention": (PIXART, skipping(skip_attention=True)),
     "skip the scores": (QWEN, skipping(skip_attention_scores=True)),
-    "skip the feed-forward": (FLUX, skipping(skip_ff=True)),
+    "skip the feed-forward": (FLUX, skipping(skip_ff=True, fqn="transformer_blocks")),
     "blurred queries": (WAN, blurring),
     "group offloading": (WAN, offloading),
     "prefetching": (WAN, prefetching),
@@ -138,12 +138,12 @@ RECIPES = {
     "PerturbedAttentionGuidance on PixArt": (PIXART, PERTURBED),
     "MagnitudeAwareGuidance": (FLUX, guiding("MagnitudeAwareGuidance")),
     "SkipLayerGuidance": (
-        FLUX,
+        WAN,
         skipping_guider(
             "SkipLayerGuidance",
             "skip_layer_guidance",
             skip_layer_guidance_layers=None,
-            skip_layer_config=hooks.LayerSkipConfig([0], "transformer_blocks"),
+            skip_layer_config=hooks.LayerSkipConfig([0]),
         ),
     ),
     "SmoothedEnergyGuidance": (

@@ -7,14 +7,23 @@ from torch import nn
 
 from ..attachments import Attachments, check_adapters
 from . import internals
-from .checks import check_hook, is_known_hook, is_spatial
+from .checks import check_hook, is_known_hook, is_spatial, skips_layers
 from .hook_guard import ModelHookGuard
 from .plans.model_plan import RESULT, Address, ModelPlan, modules_at, queries_and_keys
 from .streams import Streams
 
 # Those parts of a cross-attention layer that see only its keys and values.
-_OF_KEYS = ("to_k", "to_v", "to_kv", "norm_k", "norm_cross")
-_OF_KEYS += ("add_k_proj", "add_v_proj", "to_added_kv", "norm_added_k")
+_OF_KEYS = (
+    "to_k",
+    "to_v",
+    "to_kv",
+    "norm_k",
+    "norm_cross",
+    "add_k_proj",
+    "add_v_proj",
+    "to_added_kv",
+    "norm_added_k",
+)
 _Place = tuple[nn.Module, str]  # a module's parent, and its name there
 _installed: "weakref.WeakSet[Attached]" = weakref.WeakSet()
 
@@ -28,6 +37,7 @@ class Attached:
         self._split_after = _places(model, _whose_result_is_split(plan))
         self._whole = _places(model, _whole_modules(model, plan)) + self._split_after
         self._unknown: list[tuple[nn.Module, Any, ModelHookGuard | None]] = []
+        self._skipping: list[tuple[nn.Module, Any, str]] = []  # with the module's path
         for module in model.modules():
             for name, hook in internals.hooks_on(module).items():
                 if self._is_on_shards(module):
@@ -62,7 +72,7 @@ class Attached:
         for _, _, guard in self._unknown:
             if guard is not None:
                 guard.remove()
-        self._attachments, self._unknown = None, []
+        self._attachments, self._unknown, self._skipping = None, [], []
 
     def refresh(self) -> None:
         """At the top of each forward."""
@@ -74,25 +84,31 @@ class Attached:
             whole, outputs = _found(self._whole), _found(self._split_after)
             self._attachments.refresh(self._model.children(), whole, outputs)
 
+    def skipped_layers(self) -> list[str]:
+        return sorted([path for _, _, path in _still_there(self._skipping)])
+
     def notice(self, module: nn.Module, hook: Any) -> None:
-        if is_known_hook(hook) or not self._is_on_shards(module):
+        is_known = is_known_hook(hook)
+        if (is_known and not skips_layers(hook)) or not self._is_on_shards(module):
             return
-        # Guiders add and remove their hooks in every step.
-        self._unknown = [
-            entry
-            for entry in self._unknown
-            if any(x is entry[1] for x in internals.hooks_on(entry[0]).values())
-        ]
+        path = next(path for path, x in self._model.named_modules() if x is module)
+        if is_known:
+            self._skipping = [*_still_there(self._skipping), (module, hook, path)]
+            return
         guard = None
         if self._streams.mesh.size > 1:
-            path = next(path for path, x in self._model.named_modules() if x is module)
             subject = f"The hook {type(hook).__name__} on {path or 'the model'}"
             guard = ModelHookGuard(self._streams, module, subject, hook)
-        self._unknown.append((module, hook, guard))
+        self._unknown = [*_still_there(self._unknown), (module, hook, guard)]
 
     def _is_on_shards(self, module: nn.Module) -> bool:
         whole = (x for root in _found(self._whole) for x in root.modules())
         return module in self._model.modules() and module not in whole
+
+
+def _still_there(entries: list[Any]) -> list[Any]:
+    """Each begins with a module and its hook. Guiders add and remove hooks in every step."""
+    return [x for x in entries if any(y is x[1] for y in internals.hooks_on(x[0]).values())]
 
 
 def _whole_modules(model: nn.Module, plan: ModelPlan) -> list[str]:

@@ -134,7 +134,11 @@ def _origin(hook: Any) -> str:
 
 
 def _drops_at_random(hook: Any) -> bool:
-    return _origin(hook).startswith("layer_skip.") and 0 < hook.dropout < 1
+    return skips_layers(hook) and 0 < hook.dropout < 1
+
+
+def skips_layers(hook: Any) -> bool:
+    return _origin(hook).startswith("layer_skip.")
 
 
 def is_known_hook(hook: Any) -> bool:

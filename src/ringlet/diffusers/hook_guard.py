@@ -151,13 +151,12 @@ class ModelHookGuard(Guard):
         try:
             if not given[0]:
                 return None
-            return super()._why_not((*given, state), *options) or self._why_it_decides(
-                *given, state
-            )
+            return super()._why_not((*given, state), *options) or self._why_it_decides(given, state)
         finally:
             self._on_trial = self.hook
 
-    def _why_it_decides(self, shards: Any, given: Any, result: Any, state: Any) -> str | None:
+    def _why_it_decides(self, call: Any, state: list[Tensor]) -> str | None:
+        shards, given, result = call
         lengths, outcomes = {size for x in shards for size in x.shape[1:-1]} - {1}, []
         for answer in _ANSWERS:
             use, values = TokenUse(answer), []

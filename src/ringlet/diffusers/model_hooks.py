@@ -118,6 +118,9 @@ class ModelHooks:
                 carrier = carrier or (name if x.is_floating_point() else None)
         if watching := watchers():  # They add collectives.
             settings["what watches torch's attention"] = [name_of(x) for x in watching]
+        # With fqn="auto", diffusers picks from a set, whose order differs between processes.
+        if self.attached and (skipped := self.attached.skipped_layers()):
+            settings["the layers that are skipped (set `fqn` in a LayerSkipConfig)"] = skipped
         if carrier:
             verdict = lockstep.compare(tensors, settings)
             given[carrier] = tree_map_only(Tensor, lambda x: x * verdict, given[carrier])

@@ -112,7 +112,7 @@ class _Ragged:
 
 def show_shards(attend: Callable[[Arguments], Tensor], given: Arguments, style: Style) -> Tensor:
     """For where the sequences can't be made whole. The watchers may then only observe."""
-    results = []
+    results: list[Tensor] = []
 
     def unchanged(passed: Arguments) -> Tensor:
         if any(passed.get(x) is not given[x] for x in PARAMETERS[:4]):
