@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
@@ -79,6 +80,37 @@ def test_without_a_gpu_it_compiles_and_says_once_why_there_is_no_graph(traced_on
         assert model(**step_input(model)).sample.equal(expected)
     assert not twin(**step_input(twin)).sample.equal(expected)  # It runs its own weights.
     assert caplog.text.count("without a CUDA graph: not all of its input is on a GPU") == 1
+
+
+def test_what_a_graph_would_skip_is_noticed_on_each_call(traced_only, caplog):
+    model = transformer()
+    ringlet.compile(model)
+    with torch.compiler.set_stance("force_eager"):
+        with mock.patch.object(F, "scaled_dot_product_attention", lambda query, **_: query):
+            model(**step_input(model))
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+            model(**step_input(model))
+    assert "watches torch's attention" in caplog.text and "a hook for all modules" in caplog.text
+
+
+@torch.no_grad()
+@mock.patch.dict(os.environ, NCCL_GRAPH_REGISTER="0")
+def snapshot_outlasts_forwards():
+    found = []
+    for model, given in [
+        (x := transformer(), step_input(x)),
+        (decoder("llama"), batch("plain")[0]),
+    ]:
+        ringlet.enable_parallelism(model, Config(1, 2))
+        model(**given)
+        snapshot = Snapshot(model)
+        model(**given)
+        found.append((snapshot.is_current(), cuda_graphs._why_not_this_model(model)))
+    return found
+
+
+def test_ringlets_own_hooks_and_checks_do_not_rule_out_a_graph(ranks):
+    assert ranks(2).run(snapshot_outlasts_forwards) == [[(True, None)] * 2] * 2
 
 
 def reasons_for_no_graph():

@@ -108,7 +108,7 @@ def on_alternating_nodes():
     config, x = Config(2, 2), noise(1, 21, 2, 8)
     with (
         mock.patch.object(socket, "gethostname", lambda: f"node {dist.get_rank() % 2}"),
-        mock.patch.dict(meshes._built, clear=True),
+        mock.patch.dict(meshes.cache_for_world(), clear=True),
     ):
         sharding = ringlet.Sharding(config, 21)
     shard = sharding.split(x, 1)

@@ -1,5 +1,6 @@
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -86,18 +87,21 @@ def call_without_rank_1(dies):
     return os._exit(1) if dies else time.sleep(0.1)
 
 
-@pytest.mark.timeout(120)
-@pytest.mark.parametrize("warm", [False, True], ids=["first_call", "later_call"])
-@pytest.mark.parametrize("dies", [False, True], ids=["skips", "dies"])
-def test_an_absent_rank_is_an_error_and_not_a_hang(dies, warm):
-    pool = Ranks(2, timeout=8)
+def failure_of_the_rank_that_is_left(pool, dies, warm):
     try:
         if warm:
             pool.run(call)
-        failure = failures(pool, call_without_rank_1, dies)[0]
-        assert "Ranks [1] didn't join this call" in failure
+        return failures(pool, call_without_rank_1, dies)[0]
     finally:
         pool.close()
+
+
+@pytest.mark.timeout(120)
+def test_an_absent_rank_is_an_error_and_not_a_hang():
+    pools, cases = [Ranks(2, timeout=8) for _ in range(4)], ([0, 0, 1, 1], [0, 1, 0, 1])
+    with ThreadPoolExecutor(4) as threads:  # They wait out their timeouts together.
+        found = list(threads.map(failure_of_the_rank_that_is_left, pools, *cases))
+    assert all("Ranks [1] didn't join this call" in failure for failure in found), found
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ..dispatch.default_backend import default_backend
+from ..dispatch.sdpa_watchers import watchers
 from ..parallel.lockstep import is_parallel
 from ..parallel.replays import recording_host_steps
 from .snapshot import Snapshot
@@ -137,6 +138,10 @@ def _stream_on(device: torch.device) -> torch.cuda.Stream:
 def _why_not_this_call(leaves: list[Any]) -> str | None:
     if torch.is_grad_enabled():
         return "gradients are on"
+    if watchers():
+        return "a TorchFunctionMode or a patch watches torch's attention, which a graph would skip"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "there is a hook for all modules, which a graph would skip"
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     if not tensors or not all(x.is_cuda for x in tensors):
         return "not all of its input is on a GPU"

@@ -11,12 +11,13 @@ from ..common.errors import UnsupportedError
 from ..dispatch.arguments import Settings, quantize_mode
 from ..dispatch.calls import run
 from ..dispatch.sdpa import as_key_mask
+from ..dispatch.sdpa_watchers import watchers
 from ..execution.inputs import Inputs
 from ..parallel.sharding import Sharding
 from . import internals
 from .plans.model_plan import INFERRED
 from .streams import Streams, key_mask_of
-from .watchers import PARAMETERS, Arguments, Style, as_held, show, show_shards, show_whole, watchers
+from .watchers import PARAMETERS, Arguments, Style, as_held, show, show_shards, show_whole
 
 QUANTIZED = ", quantized "  # in the name of a member
 

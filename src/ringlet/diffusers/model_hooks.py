@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..common.errors import UnsupportedError
+from ..dispatch.sdpa_watchers import watchers
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import SINGLE_DEVICE, Mesh
 from .attached import Attached
@@ -17,7 +18,7 @@ from .checks import check_blocks, check_plan
 from .layers import Layers
 from .plans.model_plan import ModelPlan, parameters_of
 from .streams import Step, Streams, take_padding
-from .watchers import name_of, watchers
+from .watchers import name_of
 
 
 class ModelHooks:

@@ -8,8 +8,9 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
 from ..common.errors import UnsupportedError
+from ..dispatch.sdpa_watchers import TORCH_SDPA, OwnMode, watchers
 from . import internals
-from .watchers import PARAMETERS, TORCH_SDPA, OwnMode, watchers
+from .watchers import PARAMETERS
 
 
 @functools.cache

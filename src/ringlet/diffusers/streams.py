@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..attachments.layout import Layout
+from ..dispatch.sdpa_watchers import watchers
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
 from .cp_plan import infer_lengths
@@ -22,7 +23,6 @@ from .plans.model_plan import (
     parameters_of,
     streams_in,
 )
-from .watchers import watchers
 
 
 class Step(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .watchers import OwnMode
+from ..dispatch.sdpa_watchers import OwnMode
 
 _READS = {"item", "tolist", "numpy", "is_nonzero", "__bool__", "__float__", "__int__", "__index__"}
 _WRITES = {"__setitem__", "__set__"}

@@ -16,34 +16,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import _get_current_function_mode_stack
 
 from ..common.errors import UnsupportedError
 from ..dispatch.sdpa import scaled_dot_product_attention
+from ..dispatch.sdpa_watchers import TORCH_SDPA, OwnMode, watchers
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
 
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 Arguments = dict[str, Any]  # torch's, by name
 Style = tuple[int, tuple[str, ...]]  # how many of them a caller passes by position, and the others
-
-
-class OwnMode(TorchFunctionMode):
-    """A mode of Ringlet's, which is no watcher."""
-
-
-def watchers() -> list[Any]:
-    """In the order in which they see a call."""
-    patch = F.scaled_dot_product_attention
-    found = [] if patch is TORCH_SDPA or patch is scaled_dot_product_attention else [patch]
-    if torch._C._len_torch_function_stack():
-        for mode in _get_current_function_mode_stack()[::-1]:
-            # torch's own, such as `with torch.device(...)`, leave attention alone.
-            if not (isinstance(mode, OwnMode) or type(mode).__module__.startswith("torch.")):
-                found.append(mode)
-    return found
 
 
 def show(attend: Callable[[Arguments], Tensor], given: Arguments, style: Style) -> Tensor:
