@@ -33,6 +33,7 @@ _CAPS = {
     r"linear_\w+_head_dim": 16,
     r"linear_num_\w+_heads": 2,
     r"\w*(out_hidden_size|projector_hidden_size|projection_hidden_dim|text_hidden_size)": 64,
+    r"num_queries": 4,  # They are chosen by rank, which rounding would change among hundreds.
     r"max_source_positions": 32,
 }
 # For settings whose default is None, and that no model can do without.

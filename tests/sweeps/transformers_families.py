@@ -138,7 +138,10 @@ def _variants(path, part, given):
         return lambda model: _outputs(model.get_submodule(path), given, real)
 
     prefix = path and f"{path} "
-    yield f"{prefix}plain", forward({k: x for k, x in given.items() if k != "attention_mask"})
+    # In transformers 5.17, Moshi's eager attention is causal only if it is given a mask.
+    is_optional = part.config.model_type != "moshi"
+    plain = {k: x for k, x in given.items() if k != "attention_mask" or not is_optional}
+    yield f"{prefix}plain", forward(plain)
     if "attention_mask" not in given:
         return
     mask = given["attention_mask"].clone()
@@ -147,7 +150,7 @@ def _variants(path, part, given):
     if path or not part.can_generate() or "input_ids" not in given:
         return
     if not part.config.is_encoder_decoder:
-        yield "last logits", forward({"input_ids": given["input_ids"], "logits_to_keep": 3})
+        yield "last logits", forward(plain | {"logits_to_keep": 3})
     options = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
     options |= {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
     prompt = {"input_ids": given["input_ids"], "attention_mask": mask}
@@ -190,6 +193,9 @@ def _spying(calls, name="ringlet", blind=False):
 
         def spy(module, *args, **kwargs):
             calls.append(module)
+            if name == "eager" and len(args) > 3 and getattr(args[3], "dtype", 0) is torch.bool:
+                # Grounding DINO passes one. Eager would add it as 0 and 1, and so hide nothing.
+                args = (*args[:3], torch.where(args[3], 0, torch.finfo().min), *args[4:])
             if blind and args:
                 args = (args[0] * 0, *args[1:])
             elif blind:

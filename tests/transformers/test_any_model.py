@@ -24,7 +24,7 @@ SAMPLE = {
     "mpnet": "own attention",
     "mpt": "own attention",
     "git": "matches",  # looks its attention's class up by name
-    "t5": "matches",  # a position bias, and cross-attention
+    "umt5": "matches",  # a position bias, and cross-attention
     "pegasus_x": "matches",  # a causal layer whose `is_causal` is False
     "phi4_multimodal_vision": "matches",  # and the reverse
     "splinter": "matches",  # no `is_causal` at all
@@ -219,6 +219,14 @@ def test_a_position_bias_has_its_gradient():
         model(**given, decoder_input_ids=given["input_ids"][:, :5])[0][..., 0].sum().backward()
         gradients.append([x.grad for name, x in model.named_parameters() if "_bias" in name])
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_a_position_bias_with_packed_documents_is_refused():
+    config = next(iter(tiny.tiny_configs("t5", transformers.T5EncoderModel)))()
+    ours, eager = (tiny.build(transformers.T5EncoderModel, config, x) for x in ("ringlet", "eager"))
+    with pytest.raises(ringlet.UnsupportedError, match="Leave out cu_seq_lens_q, and pad"):
+        ours(torch.arange(6)[None], cu_seq_lens_q=torch.tensor([0, 2, 6], dtype=torch.int32))
+    assert_same(ours, eager)
 
 
 def test_a_users_model_compiles_whole():

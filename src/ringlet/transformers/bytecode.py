@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -36,6 +37,13 @@ class Code:
             ("softmax", "Softmax", "scaled_dot_product_attention", "MultiheadAttention")
         )
         self.takes_mask = any("mask" in name for name in inspect.signature(function).parameters)
+        local = function.__code__.co_varnames
+        self.has_attention_mask = any(re.fullmatch(r"(.*(att|causal).*_)?mask", x) for x in local)
+        self.computes_mask = self.calls_interface and any(
+            "STORE_FAST" in step.opname and "mask" in str(step.argval)
+            for source, step in itertools.pairwise(dis.get_instructions(function))
+            if "LOAD_FAST" not in source.opname
+        )
         # The names, and the collections of names, that it compares the implementation's with.
         self.compared: set[Any] = set()
         if any("attn_implementation" in str(x) for x in self.names | self.constants):

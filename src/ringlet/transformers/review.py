@@ -9,7 +9,7 @@ from transformers.modeling_utils import PreTrainedModel
 from .attention import NAME, TRIED
 from .bytecode import methods_of
 from .trial import Differs, eager_functions, is_causal_unmasked
-from .visibility import FAMILIES, MASK_STYLE
+from .visibility import FAMILIES, MASK_STYLE, MASK_STYLES
 
 
 class Part:
@@ -45,7 +45,7 @@ class Part:
             if has_own_layers or any(code.builds_masks for code in part.code):
                 part._set_mask_style()
             for layer in part.layers:
-                config = getattr(layer, "config", None)
+                config: Any = getattr(layer, "config", None)
                 config = config if hasattr(config, "_attn_implementation") else part.model.config
                 try:
                     if config._attn_implementation == NAME:
@@ -80,26 +80,34 @@ class Part:
         # It may build masks for the models inside it, with their configs.
         for part in (self, *self.nested) if style == "eager" else (self,):
             config = part.model.config
-            if getattr(config, MASK_STYLE, None) != "eager":  # Another model may share the config.
-                setattr(config, MASK_STYLE, style)
+            styles = style, getattr(config, MASK_STYLE, style)  # Another model may share it.
+            setattr(config, MASK_STYLE, max(styles, key=MASK_STYLES.index))
 
     def _mask_style(self) -> str:
-        """See Note [Three masks]."""
+        """See Note [Mask styles]."""
         kind = type(self.model)
         if not self.reaches_interface or any("sdpa" in code.compared for code in self.code):
             return "eager"
-        if self._builds_causal_masks and any(part._needs_causal_mask() for part in self.nested):
-            return "eager"
+        served = [part for part in self.nested if not part._builds_causal_masks]
+        if self._builds_causal_masks and any(part._has_causal_layers() for part in served):
+            return "eager"  # Those are causal only by the masks that it hands them.
         if self._is_stock:
-            return "described" if self._is_family else "sdpa" if kind._supports_sdpa else "eager"
-        # What transformers says of its own layers doesn't hold for those that replace them.
-        speaker = next(base for base in kind.__mro__ if "_supports_sdpa" in vars(base))
-        is_vouched = kind._supports_sdpa and not speaker.__module__.startswith("transformers.")
-        return "sdpa" if is_vouched else "eager"
+            if self._is_family:
+                return "described"
+            is_vouched = kind._supports_sdpa
+        else:  # What transformers says of its own layers doesn't hold for those that replace them.
+            speaker = next(base for base in kind.__mro__ if "_supports_sdpa" in vars(base))
+            is_vouched = kind._supports_sdpa and not speaker.__module__.startswith("transformers.")
+        if not is_vouched:
+            return "eager"
+        # Some models that claim sdpa would lose a causal mask that came as None.
+        is_causal = any(part._has_causal_layers() for part in (self, *self.nested))
+        is_causal |= any("is_causal" in x.constants for x in self.code if x.builds_causal_masks)
+        loses_it = not is_causal or any(code.computes_mask for code in self.code)
+        return "sdpa unless causal" if loses_it and self._builds_causal_masks else "sdpa"
 
-    def _needs_causal_mask(self) -> bool:
-        """Whether it has causal layers that are causal only by a mask from outside."""
-        return not self._builds_causal_masks and any(
+    def _has_causal_layers(self) -> bool:
+        return any(
             getattr(layer, "is_causal", True)
             for layer in self.layers
             if any(code.calls_interface for code in self.methods[type(layer)])

@@ -38,7 +38,8 @@ def is_causal_unmasked(layer: nn.Module, caller: Code, eager: Any) -> bool:
     for parameter in list(inspect.signature(eager).parameters.values())[5:]:
         if parameter.name not in _KEYWORDS and read(eager).reads(parameter.name):
             raise Differs(f"passes {parameter.name} to {eager.__name__}, and Ringlet would drop it")
-    known = {name: getattr(layer, name) for name in _ATTRIBUTES if hasattr(layer, name)}
+    values = {name: getattr(layer, name, None) for name in _ATTRIBUTES}
+    known = {name: x for name, x in values.items() if isinstance(x, int | float)}
     try:
         # `from_pretrained` builds a model with the meta device as the default.
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -52,7 +53,7 @@ def is_causal_unmasked(layer: nn.Module, caller: Code, eager: Any) -> bool:
 
 @functools.lru_cache(256)
 def _try(caller: Code, eager: Any, **known: Any) -> bool | None:
-    groups, size = known.get("num_key_value_groups", 1), known.get("head_dim", 8)
+    groups, size = int(known.get("num_key_value_groups", 1)), int(known.get("head_dim", 8))
     generator, heads = torch.Generator().manual_seed(0), 2 * groups
 
     def random(*shape: int) -> Tensor:
@@ -73,12 +74,14 @@ def _try(caller: Code, eager: Any, **known: Any) -> bool | None:
 
     def agrees(given: Tensor | None, meant: Tensor | float) -> bool:
         theirs = eager(stand_in, q, k, v, given, **options)[0]
-        ours = _attention(q, *(x.repeat_interleave(groups, 1) for x in (k, v)), meant, **options)
+        ours = _attention(
+            q, k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), meant, **options
+        )
         return bool((theirs - ours).norm() < 1e-4 * ours.norm())
 
     ahead = torch.full((_TOKENS, _TOKENS), -torch.inf, dtype=torch.float32).triu(1)
-    mask = random(1, 1, _TOKENS, _TOKENS)
-    if not agrees(mask, mask):
+    mask = random(1, 1, _TOKENS, _TOKENS)  # It may ignore this, if its layer has none to pass.
+    if not agrees(mask, mask) and (caller.has_attention_mask or not agrees(mask, 0.0)):
         return None
     try:
         return False if agrees(None, 0.0) else agrees(None, ahead) or None

@@ -24,8 +24,9 @@ FAMILIES = (
     "qwen3_moe",
 )
 
-# The attribute of a config that says which masks its model can take. See Note [Three masks].
+# The attribute of a config that says which masks its model can take. See Note [Mask styles].
 MASK_STYLE = "_ringlet_masks"
+MASK_STYLES = ("described", "sdpa", "sdpa unless causal", "eager")  # each safer than the last
 
 
 class Causal:
@@ -49,10 +50,11 @@ def documents_of(continues: Tensor) -> Tensor | None:
 def describe_mask(**request: Any) -> Any:
     """The cheapest mask that the model is known to take.
 
-    Note [Three masks]
+    Note [Mask styles]
     A mask passes through the model's own code, which may edit it or attend with it.
     "described": only `attend` sees it, so it is a `Causal` wherever that says it all.
     "sdpa": the model is written for torch's masks, which are bool, or None for a causal one.
+    "sdpa unless causal": the same, but it can't take None for a causal mask.
     "eager": nothing is known, so it gets the additive mask that eager attention would.
     """
     padding, queries, keys = request["attention_mask"], request["q_length"], request["kv_length"]
@@ -62,7 +64,7 @@ def describe_mask(**request: Any) -> Any:
     style = getattr(config, MASK_STYLE, None)
     if style is None:  # The name was written straight into the config.
         style = "described" if getattr(config, "model_type", None) in FAMILIES else "eager"
-    if style == "eager":
+    if style == "eager" or (style == "sdpa unless causal" and request.get("allow_is_causal_skip")):
         return _additive(request)
     offset, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
     # A static cache has room for keys to come, so its last query isn't at its last key.
