@@ -40,7 +40,7 @@ def lora_steps():
 def assert_independent(a, b):
     a, b = (x.flatten()[: min(a.numel(), b.numel())] for x in (a, b))
     for share in (a, b, a == b):  # Of 1,000 or more, so 0.08 is five standard deviations.
-        assert share.float().mean() == pytest.approx(0.5, abs=0.08)
+        assert share.float().mean().item() == pytest.approx(0.5, abs=0.08)
 
 
 def test_lora_dropout_under_checkpointing(ranks):
