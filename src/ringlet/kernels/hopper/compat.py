@@ -13,7 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
-# On any other version the kernel has to pass the probe on the user's GPU before it is used.
+# On any other version the kernel has to pass the probe on the user's GPU before it is used. That
+# includes 3.8, which has run only beside torch 2.11, and not the torch that brings it.
 TESTED_ON_GPU = _VERSION == (3, 6)
 
 if _VERSION >= (3, 8):
