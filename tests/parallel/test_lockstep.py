@@ -6,6 +6,7 @@ import gc
 import os
 import tempfile
 import warnings
+import weakref
 from unittest import mock
 
 import peft
@@ -210,6 +211,43 @@ def test_a_diffusers_model(ranks):
     ]
     for outcomes in ranks(2).run(different_flux):
         assert all(name in found for name, found in zip(names, outcomes, strict=True)), outcomes
+
+
+@torch.no_grad()
+def offloaded(to_disk):
+    model, cpu = transformer(), torch.device("cpu")
+    expected = model(**step_input(model)).sample
+    with tempfile.TemporaryDirectory() as folder:
+        place = folder if to_disk else None
+        model.enable_group_offload(cpu, cpu, "leaf_level", offload_to_disk_path=place)
+        if to_disk:
+            model.proj_out.weight.data.fill_(dist.get_rank())  # as uninitialised memory may be
+        ringlet.enable_parallelism(model, Config(1, 2))
+        with mock.patch("ringlet.parallel.lockstep.difference_in_weights") as comparing:
+            for _ in range(2):
+                torch.testing.assert_close(model(**step_input(model)).sample, expected)
+                model.proj_out.weight.data = model.proj_out.weight.data.clone()
+    return comparing.call_count
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_offloading_is_no_change_of_the_weights(ranks, to_disk):
+    assert ranks(2).run(offloaded, to_disk) == [0, 0]
+
+
+def replaced_twice():
+    pair = Pair(Config(2))
+    pair.check()
+    layer = pair.model.lm_head
+    first = weakref.ref(layer.weight)
+    for _ in range(2 * dist.get_rank()):
+        layer.weight = torch.nn.Parameter(layer.weight.detach() * 2)
+    return first() is None, outcome(pair.check)
+
+
+def test_a_replaced_weight_is_freed_at_once_and_still_noticed(ranks):
+    freed, outcomes = zip(*ranks(2).run(replaced_twice), strict=True)
+    assert freed == (False, True) and all("lm_head.weight" in x for x in outcomes)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,11 @@
 """Noticing that a model's weights or adapters have been replaced, and comparing them by rank."""
 
+import copy
 import hashlib
-import operator
+import weakref
+from collections.abc import Iterator
+from itertools import chain, compress
+from operator import attrgetter, methodcaller, ne
 from typing import Any
 
 import torch
@@ -12,36 +16,51 @@ from .digests import checksum
 
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # PEFT's
 _WORDS_IN_A_RUN = 256
-_VERSION = operator.attrgetter("_version")
+_OFFLOADING = ("_hf_hook", "_diffusers_hook")  # accelerate's and diffusers' hooks on a module
+_VERSION, _CHILDREN, _WEIGHTS = map(attrgetter, ("_version", "_modules", "_parameters"))
+_VALUES = methodcaller("values")
 
 
 class WeightWatch:
-    """Each forward asks it, so it is a few flat lists, which Python compares without a loop.
+    """Each forward asks it, so it reads flat lists without a loop in Python.
 
-    It can't see a write through `.data`, which leaves no trace in a tensor.
+    It keeps no weight alive, because quantizing and sharding replace them to free their memory. It
+    can't see a write through `.data`, which leaves no trace in a tensor.
     """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        tables: list[Any] = [
-            table for x in modules for table in (x._modules, x._parameters) if table
-        ]
-        for layer in filter(_has_adapters, modules):
-            states = [getattr(layer, name, None) for name in _ADAPTER_STATE]
-            tables += [vars(layer), *(x for x in states if isinstance(x, (dict, list)))]
-        self._tables, self._copies = tables, [table.copy() for table in tables]
-        self._weights = [x for x in model.parameters() if _is_whole(x)]
-        self._versioned = [x for x in self._weights if not x.is_inference()]
-        self._marks = self._read_marks()
-
-    def _read_marks(self) -> tuple[list[int], list[int]]:
-        return list(map(Tensor.data_ptr, self._weights)), list(map(_VERSION, self._versioned))
+        self._modules = list(map(weakref.ref, modules))
+        self._is_parent = [bool(x._modules) for x in modules]
+        self._has_weights = [bool(x._parameters) for x in modules]
+        self._has_adapters = list(map(_has_adapters, modules))
+        weights = self._weights_of(modules)
+        # A new weight may take a dead one's id. Its `__dict__` can't, while we hold the old one.
+        self._identities = list(map(vars, weights))
+        moves = any(name in vars(x) for x in modules for name in _OFFLOADING)
+        self._stays = [_is_whole(x) and not moves for x in weights]
+        self._has_version = [_is_whole(x) and not x.is_inference() for x in weights]
+        self._marks = list(self._read_marks(modules))
+        self._marks[-1] = list(map(copy.copy, self._marks[-1]))
 
     def has_changed(self) -> bool:
-        try:
-            return self._tables != self._copies or self._marks != self._read_marks()
-        except (RuntimeError, ValueError):  # A tensor has been replaced by another.
-            return True
+        modules: list[Any] = [reference() for reference in self._modules]
+        return None in modules or any(map(ne, self._marks, self._read_marks(modules)))
+
+    def _weights_of(self, modules: list[nn.Module]) -> list[Tensor]:
+        tables = map(_WEIGHTS, compress(modules, self._has_weights))
+        return [x for x in chain.from_iterable(map(_VALUES, tables)) if x is not None]
+
+    def _read_marks(self, modules: list[nn.Module]) -> Iterator[list[Any]]:
+        """Each is read only if the earlier ones are unchanged."""
+        tables = map(_CHILDREN, compress(modules, self._is_parent))
+        yield list(map(id, chain.from_iterable(map(_VALUES, tables))))
+        weights = self._weights_of(modules)
+        yield list(map(id, map(vars, weights)))
+        yield list(map(Tensor.data_ptr, compress(weights, self._stays)))
+        yield list(map(_VERSION, compress(weights, self._has_version)))
+        layers = map(vars, compress(modules, self._has_adapters))
+        yield [layer.get(name) for layer in layers for name in _ADAPTER_STATE]
 
 
 def difference_in_weights(model: nn.Module, agreement: Agreement, is_new_call: bool) -> str | None:
@@ -74,7 +93,8 @@ def _describe(model: nn.Module) -> dict[str, str | None]:
             if isinstance(state["scaling"], dict):  # Scaling and unscaling leave some rounding.
                 state["scaling"] = {x: f"{float(y):.6g}" for x, y in state["scaling"].items()}
             table[f"adapter in {path}"] = repr(state)
-    whole = {name: x for name, x in tensors.items() if _is_whole(x)}
+    is_readable = not any(map(_offloads_to_disk, model.modules()))
+    whole = {name: x for name, x in tensors.items() if is_readable and _is_whole(x)}
     sums = [checksum(x.detach(), _WORDS_IN_A_RUN) for x in whole.values()]
     values = torch.stack([x.to(sums[0].device) for x in sums]).tolist() if sums else []
     described = {
@@ -82,6 +102,12 @@ def _describe(model: nn.Module) -> dict[str, str | None]:
         for (name, x), value in zip(whole.items(), values, strict=True)
     }
     return {name: described.get(name) for name in tensors} | table
+
+
+def _offloads_to_disk(module: nn.Module) -> bool:
+    """diffusers then leaves uninitialised memory in the weights."""
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values()
+    return any(getattr(getattr(x, "group", None), "offload_to_disk_path", None) for x in hooks)
 
 
 def _has_adapters(module: nn.Module) -> bool:
