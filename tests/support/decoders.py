@@ -31,7 +31,12 @@ def decoder(family, attention="eager", head=transformers.AutoModelForCausalLM):
 
 
 def require(family, kind):
-    if (family, kind) == ("gpt_oss", "packed") and transformers.__version__.startswith("5.17"):
+    if (family, kind) != ("gpt_oss", "packed"):
+        return
+    given = {"position_ids": torch.tensor([[0, 0]]), "use_cache": False}
+    model = decoder(family)
+    first, second = (model(torch.tensor([[n, 5]]), **given).logits[0, 1] for n in (3, 4))
+    if not first.allclose(second, atol=1e-5):
         pytest.skip("this version's own mask ignores GPT-OSS's documents")
 
 

@@ -37,6 +37,10 @@ class Causal:
     def __init__(self, key_mask: Tensor | None = None, documents: Tensor | None = None) -> None:
         self.key_mask, self.documents = key_mask, documents
 
+    def contiguous(self) -> "Causal":
+        """With a static cache, `generate` in transformers 5.20 calls this on any mask."""
+        return self
+
 
 @torch.compiler.disable
 def documents_of(continues: Tensor) -> Tensor | None:
