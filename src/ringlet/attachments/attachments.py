@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from ..common.errors import UnsupportedError
+from ..common.named import Named
 from ..parallel.mesh import Mesh
 from . import known
 from .dropout import is_dropout, shard_dropout, unshard_dropout
 from .guards import GlobalGuard, HookGuard, ModuleGuard
 from .layout import Layout
-from .tracing import Named, while_tracing
+from .tracing import while_tracing
 
 _AFTER = "_forward_hooks"
 _TABLES = ("_forward_pre_hooks", _AFTER, "_backward_pre_hooks", "_backward_hooks")  # of a module

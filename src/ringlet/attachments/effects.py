@@ -38,10 +38,13 @@ class Writes(TorchDispatchMode):
             for index, argument in enumerate(op._schema.arguments):
                 if argument.alias_info and argument.alias_info.is_write:
                     value = args[index] if index < len(args) else kwargs.get(argument.name)
-                    for x in tree_leaves(value):
-                        if isinstance(x, Tensor):
-                            self._before(x)
+                    for x in tensors_in(value):
+                        self._before(x)
         return op(*args, **kwargs)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def storage_of(x: Tensor) -> int:

@@ -16,12 +16,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..common.errors import UnsupportedError
-from .effects import Writes, storage_of
+from ..common.named import Named
+from .effects import Writes, storage_of, tensors_in
 from .layout import Layout
-from .tracing import Named, describe, stand_in, while_tracing
+from .tracing import describe, stand_in, while_tracing
 from .trial import FAILS, why_not_tokenwise
 
 _FEWEST_TOKENS, _MOST_VALUES = 8, 2**25  # in a tensor of a trial
@@ -62,7 +63,7 @@ class Guard(Named):
             )
 
     def _lengths(self, given: Any) -> set[int]:
-        tensors = [x for x in tree_leaves(self.streams(given)) if isinstance(x, Tensor)]
+        tensors = tensors_in(self.streams(given))
         lengths = {x.shape[d] for x in tensors for d in self.layout.token_dims(x)}
         ids = [x for x in tensors if x.dim() == 2 and not x.is_floating_point()]
         return lengths or {x.shape[1] for x in ids}
@@ -135,11 +136,11 @@ class HookGuard(Guard):
         if torch.compiler.is_compiling() or self.layout.in_trial or not self.layout.is_sharded:
             self.is_due(given)  # While Dynamo traces, this is the trial.
             return self.func(module, *given)
-        before = [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+        before = tensors_in(given)
         written: set[int] = set()
         with Writes(lambda x: written.add(storage_of(x))) as watcher:
             result = self.func(module, *given)
-        after = [x for x in tree_leaves((result, given)) if isinstance(x, Tensor)]
+        after = tensors_in((result, given))
         is_unwritten = written.isdisjoint(map(storage_of, before))
         observes = is_unwritten and set(map(id, after)) <= set(map(id, before))
         self._passed = self._passed_by_operators.setdefault(frozenset(watcher.operators), {})

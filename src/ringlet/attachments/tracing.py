@@ -1,33 +1,19 @@
 """Running real Python while Dynamo traces, which leaves nothing in the graph."""
 
-import itertools
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
+from ..common.named import BY_NAME
+
 _ANY_SIZE = 17
-_numbers = itertools.count()
-_BY_NAME: "weakref.WeakValueDictionary[str, Named]" = weakref.WeakValueDictionary()
-
-
-class Named:
-    """`while_tracing` takes only constants, so it finds an object by name."""
-
-    def __init__(self) -> None:
-        self.name = f"attachment{next(_numbers)}"
-        _BY_NAME[self.name] = self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        Named.__init__(self)
 
 
 @torch.compiler.assume_constant_result
 def while_tracing(name: str, method: str, *args: Any) -> str | None:
-    return getattr(_BY_NAME[name], method)(*args)
+    return getattr(BY_NAME[name], method)(*args)
 
 
 def describe(x: Any) -> Any:

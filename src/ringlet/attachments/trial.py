@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from .effects import undone
+from .effects import tensors_in, undone
 
 FAILS = "fails on other numbers of tokens"
 
@@ -37,7 +36,7 @@ def why_not_tokenwise(function: Callable[[Tensor], Any], x: Tensor, dim: int) ->
 def _run(function: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
     with torch.no_grad(), undone(function, x.device):
         result = function(x.clone(memory_format=torch.contiguous_format))
-        return [y.clone() for y in tree_leaves(result) if isinstance(y, Tensor)]
+        return [y.clone() for y in tensors_in(result)]
 
 
 def _agree(length: int, whole: Tensor, *shards: Tensor) -> bool:

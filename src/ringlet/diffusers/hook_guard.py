@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..attachments.effects import undone
+from ..attachments.effects import tensors_in, undone
 from ..attachments.guards import Guard
 from . import internals
 from .streams import Streams
-from .token_use import TokenUse, tensors_in
+from .token_use import TokenUse
 from .watchers import modes_set_to
 
 _ANSWERS = 0.0, 1e4  # on both sides of any likely threshold

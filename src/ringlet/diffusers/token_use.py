@@ -4,17 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..attachments.effects import tensors_in
 from ..dispatch.sdpa_watchers import OwnMode
 
 _READS = {"item", "tolist", "numpy", "is_nonzero", "__bool__", "__float__", "__int__", "__index__"}
 _WRITES = {"__setitem__", "__set__"}
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 class TokenUse(OwnMode):

@@ -28,9 +28,8 @@ def in_step(plan: Plan, header: Header, run: Callable[..., T], *arguments: Any) 
         failure, mesh.failure = mesh.failure, None
     if failure:
         raise failure
-    is_readable = mesh.agreement and device.type == "cpu"
-    if is_readable and any(x is not None and x.sum().isnan() for x in results):
-        assert mesh.agreement
+    readable = [x for x in results if x is not None] if device.type == "cpu" else []
+    if mesh.agreement and any(x.sum().isnan() for x in readable):
         mesh.agreement.raise_if_a_peer_failed()
     return results
 

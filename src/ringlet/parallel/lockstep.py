@@ -1,10 +1,8 @@
 """Keeping a parallel model's forwards in step: the same call, input and weights on every rank."""
 
 import functools
-import itertools
 import sys
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.memory import is_capturing
+from ..common.named import BY_NAME, Named
 from .agreement import Header
 from .mesh import Mesh
 from .replays import after_each_replay, before_each_replay
@@ -25,37 +24,26 @@ _SAME_WEIGHTS = (
     "Load the same weights and adapters on every rank, and seed any that are drawn at random. In "
     "training, average the gradients over all ranks, as DDP and FSDP do."
 )
-# A custom op can't take an object, so it takes a name.
-_BY_NAME: "weakref.WeakValueDictionary[str, Lockstep]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 IsShared = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # of a forward's arguments
 
 
-class Lockstep:
+class Lockstep(Named):
     """Build it on every rank. It changes nothing in the model."""
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        super().__init__()
         self._model, self._mesh = model, mesh
         self._settings: dict[str, Any] = {}
         self._watch: WeightWatch | None = None  # None until the weights are found to be the same
         self._changes_in_a_row = 0
-        self._register()
         # It isn't refused yet, because DDP and FSDP may still send rank 0's weights to the others.
         if mesh.agreement and (difference := self._compare_weights(is_new_call=True)):
             message = f"Ranks have different weights, which a forward will refuse: {difference}."
             warnings.warn(f"{message} {_SAME_WEIGHTS}", stacklevel=1)
 
-    def _register(self) -> None:
-        self._name = f"model{next(_numbers)}"
-        _BY_NAME[self._name] = self
-
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._register()
 
     def attach(self, module: nn.Module, is_shared: IsShared | None = None) -> Any:
         """Watch for the end of the forward that calls `compare`, and return the hook's handle.
@@ -73,7 +61,7 @@ class Lockstep:
         """
         if not torch.compiler.is_compiling():
             self._settings = settings
-        return _compare_op([x.detach() for x in tensors.values()], ",".join(tensors), self._name)
+        return _compare_op([x.detach() for x in tensors.values()], ",".join(tensors), self.name)
 
     def refuse(self, error: BaseException) -> None:
         """Tell the peers, which would otherwise wait, that this rank has left a forward."""
@@ -128,12 +116,13 @@ class Lockstep:
 
 def is_parallel(model: nn.Module) -> bool:
     modules = set(model.modules())
-    return any(x._model in modules and x._mesh.has_peers for x in list(_BY_NAME.values()))
+    locksteps = [x for x in list(BY_NAME.values()) if isinstance(x, Lockstep)]
+    return any(x._model in modules and x._mesh.agreement for x in locksteps)
 
 
 @torch.library.custom_op("ringlet::same_input", mutates_args=())
 def _compare_op(tensors: list[Tensor], names: str, lockstep: str) -> Tensor:
-    return _BY_NAME[lockstep]._compare(dict(zip(names.split(","), tensors, strict=True)))
+    return BY_NAME[lockstep]._compare(dict(zip(names.split(","), tensors, strict=True)))
 
 
 @_compare_op.register_fake

@@ -38,8 +38,7 @@ class Mesh:
         self.size = ring.size * ulysses.size
         self.name = f"mesh{next(_numbers)}" if self.size > 1 else ""
         self.ulysses_speed = Topology().inside_node  # It decides whether transfers overlap compute.
-        self.has_peers = agreement is not None  # false on torch's fake process group
-        self.agreement = agreement
+        self.agreement = agreement  # None on one device, and on torch's fake process group
         self.failure: Exception | None = None  # see Note [A kernel fails on one rank]
         self.partitions: dict[str, Partition] = {}  # of the world, unless the groups are a user's
         self._connected: set[torch.device] = set()
