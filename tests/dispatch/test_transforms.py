@@ -52,14 +52,16 @@ class Diagonal(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
-        if function is F.scaled_dot_product_attention:
+        if function is torch._C._nn.scaled_dot_product_attention:
             return args[2]
         return super().__torch_function__(function, types, args, kwargs)
 
 
-def test_a_mask_that_gives_itself_a_meaning_keeps_it():
+def test_a_mask_that_gives_itself_a_meaning_keeps_it(monkeypatch):
     mask = torch.zeros(2, 2).as_subclass(Diagonal)
     assert ringlet.scaled_dot_product_attention(Q, K, V, mask).equal(V)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", ringlet.scaled_dot_product_attention)
+    assert F.scaled_dot_product_attention(Q, K, V, mask).equal(V)
 
 
 def test_nested_and_sparse_tensors_are_refused_with_advice_that_works():

@@ -8,7 +8,8 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
 from ..common.errors import UnsupportedError
-from ..dispatch.sdpa_watchers import TORCH_SDPA, OwnMode, watchers
+from ..dispatch.sdpa import TORCH_SDPA
+from ..dispatch.sdpa_watchers import OwnMode, watchers
 from . import internals
 from .watchers import PARAMETERS
 

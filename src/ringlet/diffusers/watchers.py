@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 
 from ..common.errors import UnsupportedError
-from ..dispatch.sdpa import scaled_dot_product_attention
-from ..dispatch.sdpa_watchers import TORCH_SDPA, OwnMode, watchers
+from ..dispatch.sdpa import TORCH_SDPA, scaled_dot_product_attention
+from ..dispatch.sdpa_watchers import OwnMode, watchers
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
 

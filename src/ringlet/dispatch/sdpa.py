@@ -10,6 +10,9 @@ from ..execution.inputs import Inputs
 from .arguments import Settings, is_causal_bias
 from .calls import run
 
+# Users may put our function in its place in `torch.nn.functional`.
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -45,7 +48,7 @@ def scaled_dot_product_attention(
             top_left = _is_top_left(attn_mask, query.shape[-2], key.shape[-2], is_causal)
             attn_mask, is_causal = None, True
         elif _has_own_meaning(attn_mask):
-            return torch.nn.functional.scaled_dot_product_attention(
+            return TORCH_SDPA(
                 query, key, value, attn_mask, dropout_p, is_causal,
                 scale=scale, enable_gqa=enable_gqa,
             )  # fmt: skip

@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .sdpa import scaled_dot_product_attention
-
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+from .sdpa import TORCH_SDPA, scaled_dot_product_attention
 
 
 class OwnMode(TorchFunctionMode):
