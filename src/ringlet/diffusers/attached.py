@@ -7,8 +7,9 @@ from torch import nn
 
 from ..attachments import Attachments, check_adapters
 from . import internals
-from .checks import check_hook, is_known_hook, is_spatial, skips_layers
+from .checks import is_spatial
 from .hook_guard import ModelHookGuard
+from .known_hooks import check_hook, is_known_hook, skips_layers
 from .plans.model_plan import RESULT, Address, ModelPlan, modules_at, queries_and_keys
 from .streams import Streams
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..backends.registry import BACKENDS, loaded
 from ..common.errors import UnsupportedError
-from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
+from ..parallel.config import ContextParallelConfig, ParallelConfig, wrap
 from . import internals, models
 from .model_hooks import hooks_of
 
@@ -30,7 +30,8 @@ def install() -> None:
         for name, value in options.items():
             if value is not None:
                 raise UnsupportedError(f"Ringlet doesn't take {name} yet. Leave it out.")
-        return models.enable_parallelism(self, unwrap(inner or config), plan)
+        ours = config if isinstance(config, ParallelConfig) else inner
+        return models.enable_parallelism(self, wrap(ours), plan)
 
     @functools.wraps(stock_set)
     def set_attention_backend(self: Any, backend: str) -> None:

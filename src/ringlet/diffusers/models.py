@@ -1,53 +1,90 @@
 """Parallelism and backends for a diffusers model or pipeline. Each call checks, then changes."""
 
 import contextlib
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from ..common.errors import UnsupportedError
 from ..compiler import compile_model
-from ..parallel.config import ContextParallelConfig
-from ..parallel.mesh import SINGLE_DEVICE, Mesh, mesh_for
-from . import internals
+from ..parallel.config import ParallelConfig
+from ..parallel.mesh import SINGLE_DEVICE, Mesh, flat_mesh_for, mesh_for
+from . import guidance, internals, sharded_weights
+from .components import controlnets, denoisers, text_encoders
 from .cp_plan import from_cp_plan, own_cp_plan
 from .dispatch import QUANTIZED, member_for
+from .fallback import fallback_plan
 from .flux.modulation import shared_modulation
 from .model_hooks import ModelHooks, hooks_of
-from .plans import built_in_plan, plan_for
+from .plans import built_in_plan
 from .plans.model_plan import ModelPlan
 
 _REWRITES = f"{__package__}.flux.rewrites"
 _NO_PLAN = ModelPlan(split={}, gather={}, attention={})
 
 
-def enable_parallelism(target: Any, config: ContextParallelConfig, plan: Any = None) -> None:
-    all_hooks = []
-    for model in denoisers(target):
-        if internals.config_of(model) is not None:
-            raise ValueError("model already has diffusers' own parallelism. Load it again without.")
-        chosen = plan
-        if chosen is None:
-            chosen = built_in_plan(model) or own_cp_plan(model) or plan_for(model)
-        if not isinstance(chosen, ModelPlan):
-            chosen = from_cp_plan(model, chosen)
-        all_hooks.append(ModelHooks(model, chosen, parallel=True))
+def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) -> None:
+    models = denoisers(target)
+    all_hooks = [_parallel_hooks(model, plan) for model in models]
+    all_hooks += filter(None, map(_hooks_for_controlnet, controlnets(target)))
+    stored = [*models, *text_encoders(target)]
+    if config.shard_weights:
+        for model in stored:
+            sharded_weights.check(model)
+    if config.cfg_degree > 1:
+        guidance.check(models, config)
     mesh = mesh_for(config)
     for hooks in all_hooks:
         if hooks.attached and mesh.size > 1:
             hooks.attached.check_adapters()
+
+    for model in models:
+        guidance.remove(model)
+    for model in stored:
+        sharded_weights.unshard(model)
+        if config.shard_weights:
+            sharded_weights.shard(model, flat_mesh_for(config))
     for hooks in all_hooks:
         previous = hooks_of(hooks.model)
         _put_on(hooks, mesh, previous and previous.member)
+    if config.cfg_degree > 1:
+        guidance.install(models, config)
+
+
+def _parallel_hooks(model: nn.Module, plan: Any) -> ModelHooks:
+    if internals.config_of(model) is not None:
+        raise ValueError("model already has diffusers' own parallelism. Load it again without.")
+    if plan is None:
+        plan = built_in_plan(model) or own_cp_plan(model) or fallback_plan(model)
+    if not isinstance(plan, ModelPlan):
+        plan = from_cp_plan(model, plan)
+    return ModelHooks(model, plan, parallel=True)
+
+
+def _hooks_for_controlnet(model: nn.Module) -> ModelHooks | None:
+    """A pipeline is right with its ControlNet whole, so that is no reason to refuse it."""
+    try:
+        hooks = _parallel_hooks(model, None)
+        assert hooks.attached
+        hooks.attached.check_adapters()
+    except (UnsupportedError, ValueError) as error:
+        logging.getLogger("ringlet").warning(f"{type(model).__name__} runs whole. {error}")
+        return None
+    return hooks
 
 
 def disable_parallelism(target: Any) -> None:
-    for model in denoisers(target):
+    for model in (*denoisers(target), *controlnets(target)):
+        guidance.remove(model)
         hooks = hooks_of(model)
         if hooks and hooks.parallel:
             hooks.remove()
             if hooks.member:
                 _on_one_device(model).install(SINGLE_DEVICE, hooks.member)
+    for model in (*denoisers(target), *text_encoders(target)):
+        sharded_weights.unshard(model)
 
 
 def set_attention_backend(target: Any, name: str, quantize: bool | str = False) -> None:
@@ -75,7 +112,13 @@ def compile(target: Any) -> None:
 
 def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:
     hooks = hooks_of(model)
-    return hooks.removed() if hooks and hooks.parallel else None
+    return _without_parallelism(hooks) if hooks and hooks.parallel else None
+
+
+@contextlib.contextmanager
+def _without_parallelism(hooks: ModelHooks) -> Iterator[None]:
+    with guidance.removed(hooks.model), hooks.removed():
+        yield
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -91,18 +134,3 @@ def _put_on(hooks: ModelHooks, mesh: Mesh, member: Any) -> None:
     if previous := hooks_of(hooks.model):
         previous.remove()
     hooks.install(mesh, member)
-
-
-def denoisers(target: Any) -> list[Any]:
-    models = [target]
-    if isinstance(target, internals.diffusers.DiffusionPipeline):
-        models = [
-            component
-            for name, component in target.components.items()
-            if name.startswith(("transformer", "unet")) and component is not None
-        ]
-    if not models or not all(isinstance(model, nn.Module) for model in models):
-        raise TypeError(
-            f"model is a {type(target).__name__}, which has no transformer. Pass the model itself."
-        )
-    return [getattr(model, "_orig_mod", model) for model in models]

@@ -10,7 +10,7 @@ import torch
 from ..backends.registry import loaded
 from ..common.errors import UnsupportedError
 from ..dispatch.arguments import quantize_mode
-from ..parallel.config import ContextParallelConfig, ParallelConfig, unwrap
+from ..parallel.config import ContextParallelConfig, ParallelConfig, wrap
 from .difference import Difference, compare, tolerance_of
 from .registration import OLDEST_TRANSFORMERS, transformers_is_served
 
@@ -24,7 +24,7 @@ def enable_parallelism(
     `plan` is a `ringlet.diffusers.ModelPlan`, or a dict in the format of diffusers' `_cp_plan`.
     """
     library, model = _integration(model)
-    library.enable_parallelism(model, unwrap(config), plan)
+    library.enable_parallelism(model, wrap(config), plan)
 
 
 def disable_parallelism(model: Any) -> None:

@@ -35,13 +35,9 @@ class ContextParallelConfig:
 
     def __post_init__(self) -> None:
         for name in ("ring_degree", "ulysses_degree"):
-            degree = getattr(self, name)
-            if degree is None:  # diffusers' default
+            if getattr(self, name) is None:  # diffusers' default
                 object.__setattr__(self, name, 1)
-            elif not isinstance(degree, int) or isinstance(degree, bool):
-                raise TypeError(f"{name} is {degree!r}. Pass a number of ranks, as an int.")
-            elif degree < 1:
-                raise ValueError(f"{name} is {degree}. Pass 1 to leave it off, or more.")
+            _check_degree(name, getattr(self, name))
         if self.rotate_method not in ("ring", "allgather"):
             raise ValueError(f"rotate_method is {self.rotate_method!r}. Use 'ring' or 'allgather'.")
         if self.mesh is not None and not hasattr(self.mesh, "mesh_dim_names"):
@@ -74,11 +70,36 @@ class ContextParallelConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """diffusers' wrapper round a `ContextParallelConfig`, accepted wherever one is."""
+    """How a whole pipeline is shared among `cfg_degree * ring_degree * ulysses_degree` ranks.
+
+    Attributes:
+        context_parallel_config: How each sequence is sharded. With None, none is.
+        cfg_degree: How many guidance branches run side by side. In a `mesh`, they are "cfg".
+        parallel_vae: The ranks share each call of the VAE, so all of them must make it.
+        shard_weights: Each rank stores a share of the denoisers and the text encoders.
+
+    If every degree is 1, the last two apply to the whole world.
+    """
 
     context_parallel_config: ContextParallelConfig | None = None
+    cfg_degree: int = 1
+    parallel_vae: bool = False
+    shard_weights: bool = False
 
     tensor_parallel_config: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        _check_degree("cfg_degree", self.cfg_degree)
+        for name in ("parallel_vae", "shard_weights"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} is {value!r}. Pass True or False.")
+
+
+def _check_degree(name: str, degree: Any) -> None:
+    if not isinstance(degree, int) or isinstance(degree, bool):
+        raise TypeError(f"{name} is {degree!r}. Pass a number of ranks, as an int.")
+    if degree < 1:
+        raise ValueError(f"{name} is {degree}. Pass 1 to leave it off, or more.")
 
 
 def unwrap(config: ContextParallelConfig | ParallelConfig) -> ContextParallelConfig:
@@ -89,3 +110,8 @@ def unwrap(config: ContextParallelConfig | ParallelConfig) -> ContextParallelCon
         kind = f"{type(inner).__module__}.{type(inner).__qualname__}"
         raise TypeError(f"config is a {kind}. Pass a ringlet.ContextParallelConfig.")
     return inner
+
+
+def wrap(config: ContextParallelConfig | ParallelConfig) -> ParallelConfig:
+    inner = unwrap(config)
+    return config if isinstance(config, ParallelConfig) else ParallelConfig(inner)

@@ -37,6 +37,14 @@ def own_group(partition: Partition) -> Any:
     return dist.new_subgroups_by_enumeration(partition, timeout_of(dist.group.WORLD))[0]
 
 
+def group_among(members: list[int]) -> Any:
+    """Only these ranks call this."""
+    world: Any = dist.group.WORLD
+    if len(members) == world.size():
+        return world
+    return dist.new_group(members, timeout_of(world), use_local_synchronization=True)
+
+
 def group_without_clusters(partition: Partition) -> Any:
     """The same, for NCCL beside a persistent kernel.
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from ..common.errors import UnsupportedError
 from .agreement import Agreement, Header, agreement_among
 from .collectives import Collectives
-from .config import ContextParallelConfig
-from .groups import Partition, cache_for_world, group_without_clusters, own_group
+from .config import ContextParallelConfig, ParallelConfig, unwrap, wrap
+from .groups import Partition, cache_for_world, group_among, group_without_clusters, own_group
 from .speeds import Topology
 from .topology import grid_of, known_topology, nodes_of
 
@@ -41,6 +41,9 @@ class Mesh:
         self.agreement = agreement  # None on one device, and on torch's fake process group
         self.failure: Exception | None = None  # see Note [A kernel fails on one rank]
         self.partitions: dict[str, Partition] = {}  # of the world, unless the groups are a user's
+        # The ranks in this one's place in each guidance branch. Its rank there is its branch.
+        self.branches = Collectives(None)
+        self.members: list[int] = []  # the world's ranks that work together, in all branches
         self._connected: set[torch.device] = set()
         MESHES[self.name] = self
 
@@ -104,70 +107,98 @@ class Mesh:
 SINGLE_DEVICE = Mesh(Collectives(None), Collectives(None), "ring", None)
 
 
-def mesh_for(config: ContextParallelConfig) -> Mesh:
-    """The config's mesh. Every rank must call this, because the first call may create groups."""
+def mesh_for(config: ContextParallelConfig | ParallelConfig) -> Mesh:
+    """The ranks that share a sequence with this one. All ranks must call it: it may make groups."""
+    config, cfg = unwrap(config), wrap(config).cfg_degree
     ring, ulysses = config.ring_degree, config.ulysses_degree
-    degrees = f"ring_degree={ring} x ulysses_degree={ulysses}"
-    if ring == ulysses == 1 and config.mesh is None:
+    degrees, ranks = f"ring_degree={ring} x ulysses_degree={ulysses}", cfg * ring * ulysses
+    degrees = f"cfg_degree={cfg} x {degrees}" if cfg > 1 else degrees
+    if ranks == 1 and config.mesh is None:
         return SINGLE_DEVICE
     if not dist.is_initialized():
         raise ValueError(
             f"{degrees} needs a process group, and there is none. Start the program with `torchrun "
-            f"--nproc-per-node {ring * ulysses}`, and call torch.distributed.init_process_group()."
+            f"--nproc-per-node {ranks}`, and call torch.distributed.init_process_group()."
         )
     world: Any = dist.group.WORLD
     layout = None if config.mesh is None else hash(config.mesh)  # A DeviceMesh holds its groups.
-    built, key = cache_for_world(), ("mesh", layout, ring, ulysses, config.rotate_method)
+    built, key = cache_for_world(), ("mesh", layout, cfg, ring, ulysses, config.rotate_method)
     if key in built:
         return built[key]
 
+    wanted = {"cfg": cfg} if cfg > 1 else {}
+    wanted |= {"ring": ring, "ulysses": ulysses}
     if config.mesh is not None:
-        groups, rows = _groups_of_mesh(config, degrees)
-        members = sorted(itertools.chain(*rows))
-    elif ring * ulysses != world.size():
+        groups, grid = _groups_of_mesh(config.mesh, wanted, degrees)
+        members = sorted(grid.flatten().tolist())
+    elif ranks != world.size():
         raise ValueError(
-            f"{degrees} is {ring * ulysses} ranks, but the world has {world.size()}. Choose "
+            f"{degrees} is {ranks} ranks, but the world has {world.size()}. Choose "
             f"degrees whose product is {world.size()}, or pass a `mesh` of the ranks to use."
         )
     else:
         members = list(range(world.size()))
-    agreement = agreement_among(members)
-    if agreement is not None:
-        agreement.check(Header({"ring_degree": ring, "ulysses_degree": ulysses}))
+    if (agreement := agreement_among(members)) is not None:
+        agreement.check(Header({f"{name}_degree": n for name, n in wanted.items()}))
     nodes, partitions = nodes_of(members), {}
     if config.mesh is None:
-        rows = grid_of(nodes, ulysses)
-        partitions = {"ring": [list(column) for column in zip(*rows, strict=True)], "ulysses": rows}
-        groups = list(map(own_group, partitions.values()))
+        grid = torch.tensor(grid_of(nodes, ulysses), device="cpu").view(cfg, ring, ulysses)
+        for name, dim in {"cfg": 0, "ring": 1, "ulysses": 2}.items():
+            partitions[name] = grid.movedim(dim, -1).flatten(0, 1).tolist()
+        groups = {name: own_group(partition) for name, partition in partitions.items()}
+    [branch] = [x for x in grid.flatten(1).tolist() if world.rank() in x]
     mesh = built[key] = Mesh(
-        Collectives(groups[0]), Collectives(groups[1]), config.rotate_method, agreement
+        Collectives(groups["ring"]),
+        Collectives(groups["ulysses"]),
+        config.rotate_method,
+        agreement_among(sorted(branch)) if len(branch) > 1 else None,
     )
+    mesh.branches, mesh.members = Collectives(groups.get("cfg")), members
     mesh.partitions, mesh.ulysses_speed = partitions, known_topology().inside_node
-    if not all(any(set(row) <= set(node) for node in nodes) for row in rows):
+    if not all(any(set(row) <= set(x) for x in nodes) for row in grid.flatten(0, 1).tolist()):
         mesh.ulysses_speed = known_topology().between_nodes
         logging.getLogger("ringlet").info(f"With {degrees}, Ulysses crosses nodes.")
     return mesh
 
 
-def _groups_of_mesh(config: ContextParallelConfig, degrees: str) -> tuple[list[Any], Any]:
-    """The ring's group and Ulysses', and the ranks of each Ulysses group in this rank's mesh."""
-    device_mesh: Any = config.mesh
-    wanted = {"ring": config.ring_degree, "ulysses": config.ulysses_degree}
+def flat_mesh_for(config: ContextParallelConfig | ParallelConfig) -> Mesh:
+    """All the config's ranks as one Ulysses group, in their order. All of them must call this.
+
+    With no degree above 1 and no mesh, they are the whole world.
+    """
+    members = mesh_for(config).members
+    if not members and dist.is_initialized():
+        members = list(range(dist.get_world_size()))
+    if len(members) < 2:
+        return SINGLE_DEVICE
+    built, key = cache_for_world(), ("flat mesh", *members)
+    if key not in built:
+        group = Collectives(group_among(members))
+        built[key] = Mesh(Collectives(None), group, "ring", agreement_among(members))
+        built[key].members = members
+    return built[key]
+
+
+def _groups_of_mesh(
+    device_mesh: Any, wanted: dict[str, int], degrees: str
+) -> tuple[dict[str, Any], Tensor]:
+    """This rank's groups by name, and the ranks that it works with, as [cfg, ring, Ulysses]."""
     names = list(device_mesh.mesh_dim_names or [None] * device_mesh.ndim)
     if device_mesh.ndim == 1 and names[0] not in wanted:
-        names = ["ring" if config.ring_degree > 1 else "ulysses"]
+        names = [next((name for name, degree in wanted.items() if degree > 1), "ulysses")]
     sizes = dict(zip(names, device_mesh.shape, strict=True))
     if any(sizes.get(name, 1) != degree for name, degree in wanted.items()):
         raise ValueError(
             f"mesh has shape {tuple(device_mesh.shape)} and names {device_mesh.mesh_dim_names}, "
-            f"which doesn't fit {degrees}. Give it dimensions named 'ring' and 'ulysses' of those "
-            "sizes."
+            f"which doesn't fit {degrees}. Give it dimensions named "
+            f"{' and '.join(map(repr, wanted))} of those sizes."
         )
-    groups = [
-        device_mesh.get_group(names.index(name)) if wanted[name] > 1 else None for name in wanted
-    ]
+    groups = {
+        name: device_mesh.get_group(names.index(name)) if degree > 1 else None
+        for name, degree in wanted.items()
+    }
     place = zip(names, device_mesh.get_coordinate(), strict=True)
     members = device_mesh.mesh[tuple(slice(None) if name in wanted else at for name, at in place)]
-    if [name for name in names if name in wanted] == ["ulysses", "ring"]:
-        members = members.T
-    return groups, members.reshape(config.ring_degree, -1).tolist()
+    kept = [name for name in names if name in wanted]
+    members = members.permute([kept.index(name) for name in wanted if name in kept])
+    return groups, members.reshape(-1, wanted["ring"], wanted["ulysses"])

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from ..common.derivatives import refuse_tangent
 from .agreement import Header
-from .config import ContextParallelConfig, ParallelConfig, unwrap
+from .config import ContextParallelConfig, ParallelConfig
 from .exchange import gather_tokens, sum_tokens
 from .mesh import MESHES, Mesh, mesh_for
 from .placement import Pool, bounds_of, pool, runs_by_rank
@@ -38,7 +38,7 @@ class Sharding:
             raise ValueError(f"length is {length}. It must be 0 or more.")
         if order not in ("contiguous", "zigzag"):
             raise ValueError(f"order is {order!r}. Use 'contiguous' or 'zigzag'.")
-        self._mesh = config if isinstance(config, Mesh) else mesh_for(unwrap(config))
+        self._mesh = config if isinstance(config, Mesh) else mesh_for(config)
         self._bounds = bounds_of(self._lengths, order, self._mesh.rank, self._mesh.size)
         self.order = order
         self.length = sum(self._lengths)

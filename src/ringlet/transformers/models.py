@@ -7,17 +7,22 @@ from typing import Any
 from ..attachments import check_adapters
 from ..common.errors import UnsupportedError
 from ..compiler import compile_model
-from ..parallel.config import ContextParallelConfig
+from ..parallel.config import ParallelConfig
 from ..parallel.mesh import mesh_for
 from .attention import NAME
 from .parallelism import Parallelism
 from .visibility import FAMILIES
 
 
-def enable_parallelism(model: Any, config: ContextParallelConfig, plan: Any = None) -> None:
+def enable_parallelism(model: Any, config: ParallelConfig, plan: Any = None) -> None:
     inner = _inner(model)
     if plan is not None:
         raise UnsupportedError("plan is for diffusers models. Leave it out for transformers.")
+    for name in ("cfg_degree", "parallel_vae", "shard_weights"):
+        if (value := getattr(config, name)) != getattr(ParallelConfig, name):
+            raise UnsupportedError(
+                f"{name} is {value}, which is for diffusers' pipelines and models. Leave it out."
+            )
     decoder, settings = inner.base_model, inner.config
     stock = type(decoder).forward.__module__.startswith("transformers.")
     if not (stock and settings.model_type in FAMILIES and hasattr(decoder, "rotary_emb")):

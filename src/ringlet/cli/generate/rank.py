@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ... import ContextParallelConfig, compile, enable_parallelism, explain, set_attention_backend
-from ...diffusers.models import denoisers
+from ...diffusers.components import denoisers
 from ..devices import join_ranks, take_device
 from .job import Job
 from .loading import load, pipeline_class, quieten_libraries
