@@ -1,6 +1,5 @@
 """Finding what is attached to the modules that run on shards, and noticing when that changes."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,9 +14,9 @@ from .dropout import is_dropout, shard_dropout, unshard_dropout
 from .guards import GlobalGuard, HookGuard, ModuleGuard
 from .layout import Layout
 from .tracing import while_tracing
+from .watch import TABLES, Watch, global_tables
 
 _AFTER = "_forward_hooks"
-_TABLES = ("_forward_pre_hooks", _AFTER, "_backward_pre_hooks", "_backward_hooks")  # of a module
 
 
 class Attachments(Named):
@@ -28,7 +27,7 @@ class Attachments(Named):
         self._model, self._mesh = model, mesh
         self.layout = Layout(mesh.rank, mesh.size)
         self._roots: list[list[nn.Module]] = [[], [], []]  # the arguments of `refresh`
-        self._watch: _Watch | None = None
+        self._watch: Watch | None = None
         self._adapters: dict[str, nn.Module] = {}  # those that are refused when they are in use
         self._dropouts: list[nn.Module] = []
         self._hooks: dict[int, tuple[nn.Module, str, HookGuard]] = {}  # by torch's id of the hook
@@ -65,7 +64,7 @@ class Attachments(Named):
 
     @property
     def is_idle(self) -> bool:
-        has_global_hooks = any(_global_tables().values())
+        has_global_hooks = any(global_tables().values())
         return not (self._dropouts or self._hooks or self._modules or has_global_hooks)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,12 +85,12 @@ class Attachments(Named):
             return reason
         self.layout.head_counts = {n for x in paths for n in _head_counts(x)}
         self._install(modules, {x: paths[x] for x in roots[2]})
-        self._watch = _Watch([*modules, *roots[2]])
+        self._watch = Watch([*modules, *roots[2]])
         return None
 
     def _install(self, modules: dict[nn.Module, str], outputs: dict[nn.Module, str]) -> None:
         """A guard that is still needed stays, and with it its verdict."""
-        tables = [(x, path, table) for x, path in modules.items() for table in _TABLES]
+        tables = [(x, path, table) for x, path in modules.items() for table in TABLES]
         self._guard_hooks(tables + [(x, path, _AFTER) for x, path in outputs.items()])
         self._guard_global_hooks(modules)
         self._guard_modules(modules)
@@ -119,7 +118,7 @@ class Attachments(Named):
         self._hooks = guards
 
     def _guard_global_hooks(self, modules: dict[nn.Module, str]) -> None:
-        for name, table in _global_tables().items():
+        for name, table in global_tables().items():
             for key, hook in list(table.items()):
                 if not isinstance(hook, GlobalGuard) and known.is_known_hook(hook):
                     continue
@@ -164,10 +163,6 @@ def _why_not_adapters(adapters: dict[str, nn.Module]) -> str | None:
     return None
 
 
-def _global_tables() -> dict[str, Any]:
-    return {name: getattr(nn.modules.module, f"_global{name}") for name in _TABLES}
-
-
 def _subtrees(roots: list[nn.Module], left_out: list[nn.Module]) -> Iterator[nn.Module]:
     waiting, seen = roots[::-1], set(left_out)
     while waiting:
@@ -192,25 +187,3 @@ def _head_counts(module: nn.Module) -> list[int]:
     config = vars(module).get("config")
     counts = [getattr(config, x, None) for x in ("num_attention_heads", "num_key_value_heads")]
     return [n for n in (*counts, vars(module).get("heads")) if isinstance(n, int)]
-
-
-class _Watch:
-    """Each forward asks it, so it is a few flat lists, which Python compares without a loop."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._attributes = [vars(module) for module in modules]
-        names = ("_modules", "lora_variant", *_TABLES)
-        tables = [x[name] for x in self._attributes for name in names if name in x]
-        tables += [vars(module) for module in modules if isinstance(module, nn.Dropout)]
-        tables += _global_tables().values()
-        self._empty = [table for table in tables if not table]
-        self._tables = [table for table in tables if table]
-        self._copies = [dict(table) for table in self._tables]
-        self._forwards = self._read_forwards()
-
-    def _read_forwards(self) -> list[Any]:
-        return list(map(dict.get, self._attributes, itertools.repeat("forward")))
-
-    def has_changed(self) -> bool:
-        same = self._tables == self._copies and self._forwards == self._read_forwards()
-        return any(self._empty) or not same

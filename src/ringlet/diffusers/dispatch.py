@@ -20,6 +20,7 @@ from .streams import Streams, key_mask_of
 from .watchers import PARAMETERS, Arguments, Style, as_held, show, show_shards, show_whole
 
 QUANTIZED = ", quantized "  # in the name of a member
+_SETTINGS: dict[Any, Settings] = {}  # by member
 
 
 class Site:
@@ -39,7 +40,14 @@ def member_for(name: str, quantize: bool | str = False) -> Any:
     name, mode = canonical(name), quantize_mode(quantize)
     attend = functools.partial(_attend, backend=name, quantize=quantize)
     label = f"{name}{QUANTIZED}{mode}" if mode else name
-    return internals.add_backend(label, attend, rebuild=(member_for, (name, quantize)))
+    member = internals.add_backend(label, attend, rebuild=(member_for, (name, quantize)))
+    _SETTINGS[member] = Settings(top_left=True, quantize=quantize, backend=name)
+    return member
+
+
+def settings_of(member: Any) -> Settings:
+    """Those of torch's attention, on the backend that one of our members picks."""
+    return _SETTINGS[member]
 
 
 def as_ours(member: Any) -> Any:

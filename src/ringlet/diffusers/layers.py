@@ -9,11 +9,11 @@ from ..common.errors import UnsupportedError
 from . import internals
 from .checks import check_processor, is_listed
 from .dispatch import Site, as_ours
-from .joint_processor import REPLACEMENTS
 from .plans import PLANS
 from .plans.model_plan import INFERRED, ModelPlan, modules_at, queries_and_keys
 from .processor_guard import ProcessorGuard
 from .redirect import redirecting
+from .replacements import REPLACEMENTS
 from .streams import Streams
 
 # Known to hand their backend and their site to the dispatcher, if they use it.
@@ -41,10 +41,11 @@ class Layers:
     def __init__(self, model: nn.Module, plan: ModelPlan, streams: Streams, parallel: bool) -> None:
         self._plan, self._parallel = plan, parallel
         unsharded = Site(streams, (), (), False)
+        borrowed = tuple(f"{path}." for path in plan.borrowed)
         self._layers = {
             path: (layer, unsharded)
             for path, layer in model.named_modules()
-            if hasattr(layer, "processor")
+            if hasattr(layer, "processor") and not path.startswith(borrowed)
         }
         for pattern, text in plan.attention.items():
             queries, keys = queries_and_keys(text)

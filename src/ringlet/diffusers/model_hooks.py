@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ..common.errors import UnsupportedError
+from ..common.memory import is_capturing
 from ..dispatch.sdpa_watchers import watchers
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import SINGLE_DEVICE, Mesh
 from .attached import Attached
 from .checks import check_blocks, check_plan
+from .fallback import FALLBACK, Fallback, FallbackLayers
+from .fallback.forward import has_floats, with_first_floats
 from .layers import Layers
-from .plans.model_plan import ModelPlan, parameters_of
+from .plans.model_plan import ModelPlan
 from .streams import Step, Streams, take_padding
 from .watchers import name_of
 
@@ -27,18 +31,22 @@ class ModelHooks:
     def __init__(self, model: nn.Module, plan: ModelPlan, parallel: bool) -> None:
         self.model, self.plan, self.parallel = model, plan, parallel
         self.member: Any = None  # the backend, if one was set
-        self._parameters = parameters_of(model)
+        self._parameters = _positional_parameters(model)
         self.streams = Streams(model, plan, SINGLE_DEVICE)
-        self.layers = Layers(model, plan, self.streams, parallel)
-        parents = [path.rpartition(".")[0] or path for path in self.layers.on_shards]
-        blocks = {path: model.get_submodule(path) for path in parents}
         self._handles: list[Any] = []
         self._pre_hooks: list[int] = []  # ours on the model itself, by torch's keys
         self._lockstep: Lockstep | None = None
-        self.attached: Attached | None = None
+        self.attached: Attached | None = None  # only where something sees shards
+        self.fallback = Fallback(model, self.streams) if plan is FALLBACK else None
+        self.layers: Layers | FallbackLayers
+        if self.fallback:
+            self.layers = self.fallback.layers
+            return
+        self.layers = Layers(model, plan, self.streams, parallel)
         if parallel:
+            parents = [path.rpartition(".")[0] or path for path in self.layers.on_shards]
             check_plan(model, plan)
-            check_blocks(model, plan, blocks)
+            check_blocks(model, plan, {path: model.get_submodule(path) for path in parents})
             self.layers.check()
             self.attached = Attached(model, plan, self.streams)
 
@@ -55,6 +63,8 @@ class ModelHooks:
             model.register_forward_pre_hook(self._begin, with_kwargs=True),
             model.register_forward_hook(self._end),
         ]
+        if self.fallback:
+            self._handles += self.fallback.attach(model)
         if self._lockstep:
             self._handles.append(self._lockstep.attach(model))
         if self.parallel:
@@ -89,7 +99,9 @@ class ModelHooks:
 
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Adapters and caches can be added at any time, so each forward checks the model again."""
-        given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
+        others = [f"argument {index}" for index in range(len(self._parameters), len(args))]
+        named = [*self._parameters[: len(args)], *others]
+        given = {**dict(zip(named, args, strict=True)), **kwargs}
         knows_all_layers = self.layers.refresh()
         takes_padding = self.parallel or knows_all_layers
         if self.attached:
@@ -101,30 +113,41 @@ class ModelHooks:
                     )
             self.streams.attach(model)
             self.attached.refresh()
-            if self._lockstep and self.streams.mesh.size > 1:
-                self._compare_with_peers(self._lockstep, given)
+        if self._lockstep and self.streams.mesh.size > 1:
+            self._compare_with_peers(self._lockstep, given)
         self.streams.step = Step({}, take_padding(self.plan, given) if takes_padding else {})
-        named = self._parameters[: len(args)]
-        return (*[given.pop(name) for name in named], *args[len(named) :]), given
+        return tuple([given.pop(name) for name in named]), given
 
     def _compare_with_peers(self, lockstep: Lockstep, given: dict[str, Any]) -> None:
-        tensors, settings, carrier = {}, {}, None
-        for name in [name for name in self._parameters if name in given]:
-            leaves = [x for x in tree_leaves(given[name]) if isinstance(x, Tensor)]
-            constants = [x for x in tree_leaves(given[name]) if type(x) in (bool, int, float)]
+        tensors: dict[str, Tensor] = {}
+        settings: dict[str, Any] = {}
+        names = [name for name in self._parameters if name in given]
+        names += sorted([name for name in given if name not in names])
+        for name in names:
+            leaves = tree_leaves(given[name])
+            constants = [x for x in leaves if type(x) in (bool, int, float)]
             if constants and name != "return_dict":
                 settings[f"the numbers in {name}"] = constants
-            for index, x in enumerate(leaves):
+            for index, x in enumerate([x for x in leaves if isinstance(x, Tensor)]):
                 tensors[f"{name}[{index}]" if index else name] = x
-                carrier = carrier or (name if x.is_floating_point() else None)
         if watching := watchers():  # They add collectives.
             settings["what watches torch's attention"] = [name_of(x) for x in watching]
         # With fqn="auto", diffusers picks from a set, whose order differs between processes.
         if self.attached and (skipped := self.attached.skipped_layers()):
             settings["the layers that are skipped (set `fqn` in a LayerSkipConfig)"] = skipped
-        if carrier:
-            verdict = lockstep.compare(tensors, settings)
-            given[carrier] = tree_map_only(Tensor, lambda x: x * verdict, given[carrier])
+        if self.fallback:
+            self.fallback.add_to_comparison(given, tensors, settings)
+        if not tensors:
+            return
+        verdict = lockstep.compare(tensors, settings)
+        carrier = next(iter([name for name in names if has_floats(given[name])]), None)
+        # Elsewhere the comparison has raised, and a model may write to a list that it is given.
+        device = next(iter(tensors.values())).device
+        is_recorded = torch.compiler.is_compiling() or is_capturing(device)
+        if carrier and is_recorded:
+            given[carrier] = with_first_floats(given[carrier], lambda x: x * verdict)
+        if self.fallback:
+            self.fallback.begin(device, verdict if is_recorded and not carrier else None)
 
     def _end(self, model: nn.Module, args: Any, output: Any) -> None:
         step = self.streams.step
@@ -138,6 +161,11 @@ class ModelHooks:
 
     def _return_to(self, step: Step, gradient: Tensor) -> None:
         self.streams.step = step
+
+
+def _positional_parameters(model: nn.Module) -> list[str]:
+    parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
 def hooks_of(model: nn.Module) -> ModelHooks | None:
