@@ -16,7 +16,7 @@ def is_pipeline(target: Any) -> bool:
 
 def denoisers(target: Any) -> list[Any]:
     if not is_pipeline(target) and isinstance(target, nn.Module):
-        return [] if is_vae(target) else [_bare(target)]
+        return [_bare(target)]
     if models := _named(target, _DENOISERS) if is_pipeline(target) else []:
         return models
     raise TypeError(

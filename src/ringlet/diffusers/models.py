@@ -11,8 +11,8 @@ from ..common.errors import UnsupportedError
 from ..compiler import compile_model
 from ..parallel.config import ParallelConfig
 from ..parallel.mesh import SINGLE_DEVICE, Mesh, flat_mesh_for, mesh_for
-from . import guidance, internals, sharded_weights
-from .components import controlnets, denoisers, text_encoders
+from . import guidance, internals, sharded_weights, vae
+from .components import controlnets, denoisers, is_vae, text_encoders, vaes
 from .cp_plan import from_cp_plan, own_cp_plan
 from .dispatch import QUANTIZED, member_for
 from .fallback import fallback_plan
@@ -21,11 +21,14 @@ from .model_hooks import ModelHooks, hooks_of
 from .plans import built_in_plan
 from .plans.model_plan import ModelPlan
 
+_log = logging.getLogger("ringlet")
 _REWRITES = f"{__package__}.flux.rewrites"
 _NO_PLAN = ModelPlan(split={}, gather={}, attention={})
 
 
 def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) -> None:
+    if is_vae(target) and plan is None:
+        return vae.share(target, flat_mesh_for(config))
     models = denoisers(target)
     all_hooks = [_parallel_hooks(model, plan) for model in models]
     all_hooks += filter(None, map(_hooks_for_controlnet, controlnets(target)))
@@ -40,24 +43,36 @@ def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) ->
         if hooks.attached and mesh.size > 1:
             hooks.attached.check_adapters()
 
-    for model in models:
-        guidance.remove(model)
+    for hooks in all_hooks:  # Hooks and FSDP both change classes, so they come off in reverse.
+        guidance.remove(hooks.model)
+        if previous := hooks_of(hooks.model):
+            hooks.member = previous.member
+            previous.remove()
     for model in stored:
         sharded_weights.unshard(model)
         if config.shard_weights:
             sharded_weights.shard(model, flat_mesh_for(config))
     for hooks in all_hooks:
-        previous = hooks_of(hooks.model)
-        _put_on(hooks, mesh, previous and previous.member)
+        hooks.install(mesh, hooks.member)
     if config.cfg_degree > 1:
         guidance.install(models, config)
+    for model in vaes(target):
+        vae.share(model, flat_mesh_for(config) if config.parallel_vae else SINGLE_DEVICE)
+    if config.parallel_vae and not vaes(target):
+        _log.warning(
+            f"parallel_vae is True, but a {type(target).__name__} has no VAE. Pass the whole "
+            "pipeline, or also call ringlet.enable_parallelism(pipe.vae, config)."
+        )
 
 
 def _parallel_hooks(model: nn.Module, plan: Any) -> ModelHooks:
     if internals.config_of(model) is not None:
         raise ValueError("model already has diffusers' own parallelism. Load it again without.")
-    if plan is None:
-        plan = built_in_plan(model) or own_cp_plan(model) or fallback_plan(model)
+    plan = built_in_plan(model) if plan is None else plan
+    if plan is None and (its_own := own_cp_plan(model)):
+        with contextlib.suppress(UnsupportedError, ValueError):  # The fallback serves any model.
+            return ModelHooks(model, from_cp_plan(model, its_own), parallel=True)
+    plan = fallback_plan(model) if plan is None else plan
     if not isinstance(plan, ModelPlan):
         plan = from_cp_plan(model, plan)
     return ModelHooks(model, plan, parallel=True)
@@ -67,10 +82,10 @@ def _hooks_for_controlnet(model: nn.Module) -> ModelHooks | None:
     """A pipeline is right with its ControlNet whole, so that is no reason to refuse it."""
     try:
         hooks = _parallel_hooks(model, None)
-        assert hooks.attached
-        hooks.attached.check_adapters()
+        if hooks.attached:
+            hooks.attached.check_adapters()
     except (UnsupportedError, ValueError) as error:
-        logging.getLogger("ringlet").warning(f"{type(model).__name__} runs whole. {error}")
+        _log.warning(f"{type(model).__name__} runs whole. {error}")
         return None
     return hooks
 
@@ -85,6 +100,8 @@ def disable_parallelism(target: Any) -> None:
                 _on_one_device(model).install(SINGLE_DEVICE, hooks.member)
     for model in (*denoisers(target), *text_encoders(target)):
         sharded_weights.unshard(model)
+    for model in vaes(target):
+        vae.unshare(model)
 
 
 def set_attention_backend(target: Any, name: str, quantize: bool | str = False) -> None:

@@ -11,6 +11,7 @@ from ..backends.registry import loaded
 from ..common.errors import UnsupportedError
 from ..dispatch.arguments import quantize_mode
 from ..parallel.config import ContextParallelConfig, ParallelConfig, wrap
+from ..parallel.generation import Generation, describers
 from .difference import Difference, compare, tolerance_of
 from .registration import OLDEST_TRANSFORMERS, transformers_is_served
 
@@ -20,8 +21,10 @@ def enable_parallelism(
 ) -> None:
     """Share each forward of a model, or of a pipeline's denoisers, among the config's ranks.
 
-    Every rank passes the same whole input and gets the same whole output. For a diffusers model,
-    `plan` is a `ringlet.diffusers.ModelPlan`, or a dict in the format of diffusers' `_cp_plan`.
+    Every rank passes the same whole input and gets the same whole output. A `ParallelConfig` can
+    also share a pipeline's guidance branches, VAE and weights, and a VAE may be passed on its own.
+    For a diffusers model, `plan` is a `ringlet.diffusers.ModelPlan`, or a dict in the format of
+    diffusers' `_cp_plan`.
     """
     library, model = _integration(model)
     library.enable_parallelism(model, wrap(config), plan)
@@ -73,10 +76,26 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Difference:
             module.training = training
 
 
+def _describe(pipe: Any, arguments: dict[str, Any]) -> Generation:
+    if "diffusers" not in _libraries_of(getattr(pipe, "_orig_mod", pipe)):
+        raise TypeError(
+            f"pipe is a {type(pipe).__name__}. Pass a diffusers pipeline or model, or for anything "
+            "else, use ringlet.ContextParallelConfig.auto()."
+        )
+    return importlib.import_module("..diffusers.describe", __package__).describe(pipe, arguments)
+
+
+describers.append(_describe)
+
+
+def _libraries_of(model: Any) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in type(model).__mro__}
+
+
 def _integration(model: Any) -> tuple[ModuleType, Any]:
     model = getattr(model, "_orig_mod", model)
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
-    libraries = {base.__module__.partition(".")[0] for base in type(inner).__mro__}
+    libraries = _libraries_of(inner)
     if "diffusers" in libraries:
         return importlib.import_module("..diffusers.models", __package__), inner
     if "transformers" not in libraries or not hasattr(inner, "base_model"):

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch.distributed as dist
 
+from .agreement import agreement_among
 from .cost import Work, cheapest
+from .generation import describers, fastest
 from .topology import measure_topology
 
 if TYPE_CHECKING:
@@ -93,6 +95,25 @@ class ParallelConfig:
         for name in ("parallel_vae", "shard_weights"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} is {value!r}. Pass True or False.")
+
+    @classmethod
+    def auto(cls, pipe: Any, /, **arguments: Any) -> "ParallelConfig":
+        """The config over the whole world that is projected fastest. Call it on every rank.
+
+        `arguments` are any of those that the pipeline will be called with. Its size and its
+        guidance count, and by default they are the pipeline's own.
+        """
+        generation = describers[0](pipe, arguments)
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        if ranks == 1:
+            return cls()
+        choice = [*fastest(generation, ranks, measure_topology()), generation.needs_sharded_weights]
+        if agreement := agreement_among(list(range(ranks))):  # Their GPUs may differ in memory.
+            choices = list(agreement.share(choice).values())
+            choice = [*choices[0][:3], any(x[3] for x in choices)]
+        cfg, ring, ulysses, shard_weights = choice
+        context = ContextParallelConfig(ring, ulysses) if ring * ulysses > 1 else None
+        return cls(context, cfg, generation.has_vae, bool(shard_weights))
 
 
 def _check_degree(name: str, degree: Any) -> None:

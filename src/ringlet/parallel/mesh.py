@@ -164,10 +164,10 @@ def mesh_for(config: ContextParallelConfig | ParallelConfig) -> Mesh:
 def flat_mesh_for(config: ContextParallelConfig | ParallelConfig) -> Mesh:
     """All the config's ranks as one Ulysses group, in their order. All of them must call this.
 
-    With no degree above 1 and no mesh, they are the whole world.
+    With no degree above 1 and no mesh, a shared VAE and sharded weights take the whole world.
     """
-    members = mesh_for(config).members
-    if not members and dist.is_initialized():
+    members, config = mesh_for(config).members, wrap(config)
+    if not members and (config.parallel_vae or config.shard_weights) and dist.is_initialized():
         members = list(range(dist.get_world_size()))
     if len(members) < 2:
         return SINGLE_DEVICE

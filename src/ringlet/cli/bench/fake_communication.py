@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...parallel.collectives import Collectives, Transfers
-from ...parallel.config import ContextParallelConfig
-from ...parallel.mesh import mesh_for
+from ...parallel.config import ContextParallelConfig, ParallelConfig, unwrap, wrap
+from ...parallel.mesh import flat_mesh_for, mesh_for
 
 _BUFFERS = 8  # of each size: more than a block has on their way at once
 
@@ -64,21 +64,22 @@ class _FakeCollectives(Collectives):
 
 
 @contextlib.contextmanager
-def one_rank_of(config: ContextParallelConfig) -> Iterator[None]:
+def one_rank_of(config: ContextParallelConfig | ParallelConfig) -> Iterator[None]:
     """The last rank, which has the most tokens and heads if they don't divide."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    ranks, noise = config.ring_degree * config.ulysses_degree, _Noise()
+    context, noise = unwrap(config), _Noise()
+    ranks = wrap(config).cfg_degree * context.ring_degree * context.ulysses_degree
     collectives_of_diffusers = {
         "all_to_all_single": lambda x, rows, *_: noise.like(x, sum(rows), *x.shape[1:]),
         "all_gather_into_tensor": lambda x, n, _: noise.like(x, n * len(x), *x.shape[1:]),
     }
     dist.init_process_group("fake", store=FakeStore(), rank=ranks - 1, world_size=ranks)
     try:
-        mesh = mesh_for(config)
-        mesh.ring, mesh.ulysses = (
-            _FakeCollectives(x.group, noise) for x in (mesh.ring, mesh.ulysses)
-        )
+        for mesh in (mesh_for(config), flat_mesh_for(config)):
+            mesh.ring, mesh.ulysses, mesh.branches = (
+                _FakeCollectives(x.group, noise) for x in (mesh.ring, mesh.ulysses, mesh.branches)
+            )
         with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
             for name, device in itertools.product(collectives_of_diffusers, ("CPU", "CUDA")):
                 library.impl(name, collectives_of_diffusers[name], device)
