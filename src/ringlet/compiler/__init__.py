@@ -5,49 +5,52 @@ import functools
 import importlib
 import logging
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
-from .cuda_graphs import Around, Replayer, has_own_forward
+from .cuda_graphs import Around, Replayer
+from .forwards import blocks_of, place_of_own_forward
+from .hooked_steps import StepReplayer, Tables
 
 _GENERAL = f"{__name__}.rewrites"
 
 
 def compile_model(
-    model: Any, any_length: bool, around: Around = contextlib.nullcontext, rewrites: str = _GENERAL
+    model: Any,
+    any_length: bool,
+    around: Around = contextlib.nullcontext,
+    rewrites: str = _GENERAL,
+    tables: Tables | None = None,
 ) -> None:
     """Kernels for any length are slower, but a decoder meets a new length with each token.
 
     Each forward that isn't a replay runs inside `around(model)`. `rewrites` names a module whose
     `REWRITES` are applied to the blocks' graphs. It is imported late, because that takes seconds.
+    With `tables`, blocks that have diffusers' hooks get graphs too: see Note [Beneath the hooks].
     """
     if isinstance(model._compiled_call_impl, Replayer):
         return
-    for block in _blocks(model):
-        if has_own_forward(block):  # Offloading replaces it, and can't be traced.
+    compiled = functools.partial(_compiled, any_length=any_length, rewrites=rewrites)
+    for block in blocks_of(model):
+        if place := place_of_own_forward(block):  # accelerate's offloading can't be traced.
             # Bound as a method, it follows a copy of the block. Hooks stay outside.
-            compiled = _compiled(type(block).forward, any_length, rewrites)
-            block.forward = types.MethodType(compiled, block)
-    model._compiled_call_impl = Replayer(model, around)  # Where `nn.Module.compile` puts its own.
+            table, name = place
+            table[name] = types.MethodType(compiled(type(block).forward), block)
+    # That is where `nn.Module.compile` puts its own.
+    model._compiled_call_impl = StepReplayer(model, around, compiled, tables)
 
 
 def uncompile_model(model: Any) -> None:
     if isinstance(model._compiled_call_impl, Replayer):
         model._compiled_call_impl = None
-        for block in _blocks(model):
-            if "forward" in vars(block) and has_own_forward(block):
-                del block.forward
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and next(child.children(), None):
-            yield child
-        else:
-            yield from _blocks(child)
+        for block in blocks_of(model):
+            table, name = place_of_own_forward(block) or ({}, "")
+            if table is vars(block):
+                table.pop(name, None)
+            else:
+                table[name] = types.MethodType(type(block).forward, block)
 
 
 @functools.cache

@@ -1,12 +1,13 @@
 """Replaying a model's forward from CUDA graphs, where that gives what running it would."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..dispatch.default_backend import default_backend
 from ..dispatch.sdpa_watchers import watchers
 from ..parallel.lockstep import is_parallel
 from ..parallel.replays import recording_host_steps
+from .forwards import has_own_forward
 from .snapshot import Snapshot
 
 Around = Callable[[nn.Module], AbstractContextManager[Any]]
@@ -38,8 +40,16 @@ class Replayer:
         self.forget()
         _replayers.add(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model has other weights, and captures graphs of its own."""
+        return vars(self) | {"_graphs": {}, "_snapshot": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _replayers.add(self)
+
     def forget(self) -> None:
-        self._graphs: dict[Any, _Graph | str | None] = {}  # or why there is none; None: not yet
+        self._graphs: dict[Any, Graph | str | None] = {}  # or why there is none; None: not yet
         self._snapshot: Snapshot | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,23 +59,23 @@ class Replayer:
             return self._run(*args, **kwargs)
         key = _signature(leaves, structure)
         if self._snapshot is not None and not self._snapshot.is_current():
-            if any(isinstance(graph, _Graph) for graph in self._graphs.values()):
+            if any(isinstance(graph, Graph) for graph in self._graphs.values()):
                 self._say("captures again: its weights have moved, or its modules have changed")
             self.forget()
         if key not in self._graphs:
             if len(self._graphs) == _MOST_SIGNATURES:  # The graphs share one pool, so all go.
                 self._say(f"captures again: it has met over {_MOST_SIGNATURES} kinds of input")
                 self.forget()
-            output = self._run(*args, **kwargs)
+            output = self._warm_up(*args, **kwargs)
             if self._snapshot is None or not self._snapshot.is_current():  # It has filled a cache.
                 self.forget()
                 self._snapshot = Snapshot(self._model)
             self._graphs[key] = None
             return output
         if self._graphs[key] is None:
-            self._graphs[key] = _why_not_this_model(self._model) or self._capture(leaves, structure)
+            self._graphs[key] = self._why_not() or self._capture(leaves, structure)
         graph = self._graphs[key]
-        if isinstance(graph, _Graph):
+        if isinstance(graph, Graph):
             return graph.replay(leaves)
         self._say(f"runs without a CUDA graph: {graph}")
         return self._run(*args, **kwargs)
@@ -75,11 +85,22 @@ class Replayer:
         with limit, self._around(self._model):
             return self._model._call_impl(*args, **kwargs)
 
-    def _capture(self, leaves: list[Any], structure: Any) -> "_Graph | str":
+    def _warm_up(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+    def _why_not(self) -> str | None:
+        return _why_not_this_model(self._model)
+
+    def _new_graph(self, leaves: list[Any], structure: Any) -> "Graph":
+        static = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+        args, kwargs = tree_unflatten(static, structure)
+        pool = next((x.pool() for x in self._graphs.values() if isinstance(x, Graph)), None)
+        return Graph(lambda: self._run(*args, **kwargs), static, pool)
+
+    def _capture(self, leaves: list[Any], structure: Any) -> "Graph | str":
         _forget_graphs_before_groups_end()
-        pool = next((x.pool() for x in self._graphs.values() if isinstance(x, _Graph)), None)
         try:
-            graph = _Graph(self._run, leaves, structure, pool)
+            graph = self._new_graph(leaves, structure)
         except RuntimeError as error:
             return f"it can't be captured ({str(error).splitlines()[0]})"
         if kind := _first_unknown(tree_flatten(graph.output)[0]):
@@ -92,29 +113,15 @@ class Replayer:
             _log.warning(f"{type(self._model).__name__} {message}.")
 
 
-class _Graph:
-    def __init__(self, run: Any, leaves: list[Any], structure: Any, pool: Any) -> None:
-        static = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+class Graph:
+    def __init__(self, run: Callable[[], Any], static: list[Any], pool: Any) -> None:
+        """`run` reads its input from the tensors in `static`."""
         self._inputs = [x for x in static if isinstance(x, Tensor)]
-        args, kwargs = tree_unflatten(static, structure)
-        self._graph = torch.cuda.CUDAGraph()
-        device, mode = self._inputs[0].device, torch.cuda.get_sync_debug_mode()
         with (
-            torch.cuda.device(device),
             recording_host_steps() as self._host_steps,
-            # NCCL's watchdog calls CUDA from a thread of its own.
-            torch.cuda.graph(
-                self._graph, pool, _stream_on(device), capture_error_mode="thread_local"
-            ),
-            warnings.catch_warnings(),
+            _capturing(self._inputs[0].device, pool) as self._graph,
         ):
-            warnings.filterwarnings("ignore", "Synchronization debug mode")
-            # Reading the device then raises in torch, before CUDA sees it and spoils the stream.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                self.output = run(*args, **kwargs)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
+            self.output = run()
 
     def pool(self) -> Any:
         return self._graph.pool()
@@ -127,6 +134,24 @@ class _Graph:
         for step in self._host_steps.after:
             step()
         return tree_map_only(Tensor, Tensor.clone, self.output)
+
+
+@contextlib.contextmanager
+def _capturing(device: torch.device, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+    with (
+        torch.cuda.device(device),
+        # NCCL's watchdog calls CUDA from a thread of its own.
+        torch.cuda.graph(graph, pool, _stream_on(device), capture_error_mode="thread_local"),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        # Reading the device then raises in torch, before CUDA sees it and spoils the stream.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield graph
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 @functools.cache
@@ -142,14 +167,17 @@ def _why_not_this_call(leaves: list[Any]) -> str | None:
         return "a TorchFunctionMode or a patch watches torch's attention, which a graph would skip"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "there is a hook for all modules, which a graph would skip"
-    tensors = [x for x in leaves if isinstance(x, Tensor)]
-    if not tensors or not all(x.is_cuda for x in tensors):
-        return "not all of its input is on a GPU"
-    if torch.cuda.is_current_stream_capturing():
-        return "another graph is being captured"
+    if reason := _why_not_this_device([x for x in leaves if isinstance(x, Tensor)]):
+        return reason
     if kind := _first_unknown(leaves):
         return f"it is given a {kind}, whose changes a graph would miss"
     return None
+
+
+def _why_not_this_device(tensors: list[Tensor]) -> str | None:
+    if not tensors or not all(x.is_cuda for x in tensors):
+        return "not all of its input is on a GPU"
+    return "another graph is being captured" if torch.cuda.is_current_stream_capturing() else None
 
 
 def _first_unknown(leaves: list[Any]) -> str | None:
@@ -159,13 +187,21 @@ def _first_unknown(leaves: list[Any]) -> str | None:
 
 
 def _why_not_this_model(model: nn.Module) -> str | None:
+    return why_not_modules(model) or why_not_collectives(model)
+
+
+def why_not_modules(model: nn.Module, beneath_hooks: bool = False) -> str | None:
     for path, module in model.named_modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         homes = [getattr(getattr(hook, "func", hook), "__module__", "") for hook in hooks]
         if not all(home.startswith("ringlet.") for home in homes):
             return f"{path or 'it'} has a hook, which a graph would skip"
-        if not has_own_forward(module):
+        if not (has_own_forward(module) or (beneath_hooks and module is model)):
             return f"the forward of {path or 'the model'} is wrapped, as for offloading or caching"
+    return None
+
+
+def why_not_collectives(model: nn.Module) -> str | None:
     if is_parallel(model) and os.environ.get("NCCL_GRAPH_REGISTER") != "0":
         segments = torch.cuda.memory_snapshot()
         if any(segment["is_expandable"] for segment in segments):
@@ -174,12 +210,6 @@ def _why_not_this_model(model: nn.Module) -> str | None:
                 "the program with NCCL_GRAPH_REGISTER=0"
             )
     return None
-
-
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether it runs its class's forward, compiled or not."""
-    function = getattr(module.forward, "__func__", None)
-    return type(module).forward in (function, getattr(function, "_torchdynamo_orig_callable", None))
 
 
 def _signature(leaves: list[Any], structure: Any) -> Any:

@@ -9,7 +9,8 @@ from ..attachments import Attachments, check_adapters
 from . import internals
 from .checks import is_spatial
 from .hook_guard import ModelHookGuard
-from .known_hooks import check_hook, is_known_hook, skips_layers
+from .image_prompts import prompt_modules
+from .known_hooks import is_known_hook
 from .plans.model_plan import RESULT, Address, ModelPlan, modules_at, queries_and_keys
 from .streams import Streams
 
@@ -30,19 +31,15 @@ _installed: "weakref.WeakSet[Attached]" = weakref.WeakSet()
 
 
 class Attached:
-    """diffusers' hooks are checked here. `Attachments` has adapters, dropout and torch's hooks."""
+    """Users' `ModelHook`s are guarded here. `Attachments` has adapters, dropout and torch hooks."""
 
     def __init__(self, model: nn.Module, plan: ModelPlan, streams: Streams) -> None:
         self._model, self._streams = model, streams
         self._attachments: Attachments | None = None
         self._split_after = _places(model, _whose_result_is_split(plan))
         self._whole = _places(model, _whole_modules(model, plan)) + self._split_after
-        self._unknown: list[tuple[nn.Module, Any, ModelHookGuard | None]] = []
-        self._skipping: list[tuple[nn.Module, Any, str]] = []  # with the module's path
-        for module in model.modules():
-            for name, hook in internals.hooks_on(module).items():
-                if self._is_on_shards(module):
-                    check_hook(name, hook)
+        self._attention = [x for x in model.modules() if hasattr(x, "processor")]
+        self._unknown: list[tuple[nn.Module, Any, ModelHookGuard]] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -51,7 +48,7 @@ class Attached:
 
     def check_adapters(self) -> None:
         """Raise what `install` would on several ranks, while nothing has changed."""
-        whole, on_shards = _found(self._whole), nn.Module()
+        whole, on_shards = self._whole_now(), nn.Module()
         on_shards._modules = {k: x for k, x in self._model._modules.items() if x not in whole}
         check_adapters(on_shards)
 
@@ -71,39 +68,29 @@ class Attached:
         if self._attachments is not None:
             self._attachments.remove()
         for _, _, guard in self._unknown:
-            if guard is not None:
-                guard.remove()
-        self._attachments, self._unknown, self._skipping = None, [], []
+            guard.remove()
+        self._attachments, self._unknown = None, []
 
     def refresh(self) -> None:
         """At the top of each forward."""
-        for module, hook, _ in self._unknown:
-            for name, present in internals.hooks_on(module).items():
-                if present is hook:
-                    check_hook(name, hook)
         if self._attachments is not None:
-            whole, outputs = _found(self._whole), _found(self._split_after)
+            whole, outputs = self._whole_now(), _found(self._split_after)
             self._attachments.refresh(self._model.children(), whole, outputs)
 
-    def skipped_layers(self) -> list[str]:
-        return sorted([path for _, _, path in _still_there(self._skipping)])
-
     def notice(self, module: nn.Module, hook: Any) -> None:
-        is_known = is_known_hook(hook)
-        if (is_known and not skips_layers(hook)) or not self._is_on_shards(module):
+        if self._streams.mesh.size == 1 or is_known_hook(hook) or not self._is_on_shards(module):
             return
         path = next(path for path, x in self._model.named_modules() if x is module)
-        if is_known:
-            self._skipping = [*_still_there(self._skipping), (module, hook, path)]
-            return
-        guard = None
-        if self._streams.mesh.size > 1:
-            subject = f"The hook {type(hook).__name__} on {path or 'the model'}"
-            guard = ModelHookGuard(self._streams, module, subject, hook)
+        subject = f"The hook {type(hook).__name__} on {path or 'the model'}"
+        guard = ModelHookGuard(self._streams, module, subject, hook)
         self._unknown = [*_still_there(self._unknown), (module, hook, guard)]
 
+    def _whole_now(self) -> list[Any]:
+        """An IP-Adapter may be loaded at any time."""
+        return _found(self._whole) + prompt_modules(self._model, self._attention)
+
     def _is_on_shards(self, module: nn.Module) -> bool:
-        whole = (x for root in _found(self._whole) for x in root.modules())
+        whole = (x for root in self._whole_now() for x in root.modules())
         return module in self._model.modules() and module not in whole
 
 

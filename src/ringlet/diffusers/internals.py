@@ -1,6 +1,7 @@
 """Every use of a private name of diffusers. It has no public way to add an attention backend."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,10 @@ if not (0, 36) <= VERSION <= (0, 43):
         "0.43. Run `pip install 'diffusers>=0.36,<0.44'`, or upgrade Ringlet."
     )
 
-from diffusers.hooks import HookRegistry, layer_skip  # noqa: E402
+from diffusers.hooks import HookRegistry, layer_skip, smoothed_energy_guidance_utils  # noqa: E402
+from diffusers.hooks._common import _ALL_TRANSFORMER_BLOCK_IDENTIFIERS  # noqa: E402
 from diffusers.hooks._helpers import AttentionProcessorRegistry  # noqa: E402
+from diffusers.hooks.faster_cache import _FASTER_CACHE_DENOISER_HOOK  # noqa: E402
 from diffusers.hooks.hooks import HookFunctionReference as HookFunctionReference  # noqa: E402
 from diffusers.models.attention_dispatch import (  # noqa: E402
     AttentionBackendName,
@@ -29,6 +32,7 @@ from diffusers.models.attention_dispatch import (  # noqa: E402
 )
 
 NATIVE = AttentionBackendName.NATIVE
+FASTER_CACHE = _FASTER_CACHE_DENOISER_HOOK
 _PREFIX = "ringlet:"
 
 
@@ -120,3 +124,41 @@ def skip_alike(kind: type, subclass: type) -> None:
     AttentionProcessorRegistry._register()
     if kind in AttentionProcessorRegistry._registry:
         AttentionProcessorRegistry.register(subclass, AttentionProcessorRegistry.get(kind))
+
+
+def is_cache(hook: Any) -> bool:
+    """Whether it is one of diffusers' hooks that keep something from step to step."""
+    return type(hook).__module__.startswith("diffusers.hooks.") and bool(hook._is_stateful)
+
+
+def current_states(hook: Any) -> list[Any]:
+    """A cache's state in the present `cache_context`, if it has one yet."""
+    if (manager := getattr(hook, "state_manager", None)) is None:
+        return [hook.state]
+    context = getattr(manager, "_context", None) or getattr(manager, "_current_context", None)
+    name = getattr(context, "name", context) if context else "inference"
+    return [manager._state_cache[name]] if name in manager._state_cache else []
+
+
+def cached_blocks(model: nn.Module) -> list[str]:
+    """The paths of the blocks that a cache of whole blocks would hook, in its order."""
+    return [
+        f"{name}.{index}"
+        for name, stack in model.named_children()
+        if name in _ALL_TRANSFORMER_BLOCK_IDENTIFIERS and isinstance(stack, nn.ModuleList)
+        for index in range(len(stack))
+    ]
+
+
+def sea_indicator(config: Any, metadata: Any) -> Any:
+    return importlib.import_module("diffusers.hooks.sea_cache")._build_indicator(config, metadata)
+
+
+def search_order() -> tuple[str, ...]:
+    """That in which fqn="auto" looks for a stack of blocks. It follows the process's hash seed."""
+    return tuple(layer_skip._ALL_TRANSFORMER_BLOCK_IDENTIFIERS)
+
+
+def set_search_order(names: list[str]) -> None:
+    for module in (layer_skip, smoothed_energy_guidance_utils):
+        module._ALL_TRANSFORMER_BLOCK_IDENTIFIERS = tuple(names)

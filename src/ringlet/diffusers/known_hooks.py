@@ -1,11 +1,21 @@
 """What each of diffusers' own hooks does when it sees only one shard."""
 
+import math
 from typing import Any
 
-from ..common.errors import UnsupportedError
+from .caches.faster_cache import FasterCache
+from .caches.first_block import FirstBlockCache
+from .caches.mag_cache import MagCache
+from .caches.sea_cache import SeaCache
+from .caches.text_kv import TextKVCache
+from .hook_adapter import HookAdapter
+from .perturbations import QueryBlur, SkipDropout
 
 # These move or cast weights, skip a layer, or reuse each token's own earlier results on a schedule.
+# The rest of a cache's hooks follow the one that has an adapter.
 _TOKENWISE_HOOKS = {
+    "faster_cache.FasterCacheBlockHook",
+    "first_block_cache.FBCBlockHook",
     "group_offloading.GroupOffloadingHook",
     "group_offloading.LayerExecutionTrackerHook",
     "group_offloading.LazyPrefetchGroupOffloadingHook",
@@ -14,25 +24,31 @@ _TOKENWISE_HOOKS = {
     "layer_skip.TransformerBlockSkipHook",
     "layerwise_casting.LayerwiseCastingHook",
     "layerwise_casting.PeftInputAutocastDisableHook",
+    "mag_cache.MagCacheBlockHook",
+    "mag_cache.MagCacheHeadHook",
     "pyramid_attention_broadcast.PyramidAttentionBroadcastHook",
+    "sea_cache.SeaCacheBlockHook",
+    "sea_cache.SeaCacheLeaderBlockHook",
+    "sea_cache.SeaCachePostNormHook",
     "taylorseer_cache.TaylorSeerCacheHook",
+    "text_kv_cache.TextKVCacheBlockHook",
 }
-_NO_CACHE = "Call the model's `disable_cache`"
-# By their modules in `diffusers.hooks`: what is wrong with them, and the way out.
-_REFUSED_HOOKS = {
-    "faster_cache": ("filters whole frames", _NO_CACHE),
-    "first_block_cache": ("decides from the tokens what to skip", _NO_CACHE),
-    "mag_cache": ("measures its ratios on the tokens", _NO_CACHE),
-    "sea_cache": ("decides from the tokens what to skip", _NO_CACHE),
-    "text_kv_cache": ("keeps the keys of the whole text", _NO_CACHE),
-    "smoothed_energy_guidance_utils": ("blurs the queries", "Use another guider"),
-    "context_parallel": ("shards the model itself", "Load the model again without it"),
+_ADAPTERS: dict[str, type[HookAdapter]] = {
+    "faster_cache.FasterCacheDenoiserHook": FasterCache,
+    "first_block_cache.FBCHeadBlockHook": FirstBlockCache,
+    "sea_cache.SeaCacheRootHook": SeaCache,
+    "smoothed_energy_guidance_utils.SmoothedEnergyGuidanceHook": QueryBlur,
+    "text_kv_cache.TextKVCacheTransformerHook": TextKVCache,
 }
 
 
 def _origin(hook: Any) -> str:
     """Its class's place in `diffusers.hooks`, if nothing of the user's changes what it does."""
-    overrides = any(stage in vars(hook) for stage in ("pre_forward", "new_forward", "post_forward"))
+    overrides = any(
+        callable(getattr(type(hook), name, None)) or name == "new_forward"
+        for name, value in vars(hook).items()
+        if not isinstance(getattr(value, "__self__", None), HookAdapter)
+    )
     for kind in () if overrides else type(hook).__mro__:
         if kind.__module__.startswith("diffusers.hooks."):
             return f"{kind.__module__.removeprefix('diffusers.hooks.')}.{kind.__name__}"
@@ -41,28 +57,31 @@ def _origin(hook: Any) -> str:
     return ""
 
 
-def _drops_at_random(hook: Any) -> bool:
-    return skips_layers(hook) and 0 < hook.dropout < 1
-
-
 def skips_layers(hook: Any) -> bool:
     return _origin(hook).startswith("layer_skip.")
 
 
 def is_known_hook(hook: Any) -> bool:
-    """Whether it is known to be right on shards. Others are refused or tried."""
+    """Whether it is right on shards, with its adapter if it has one. Others are tried."""
     # Users can register their own function for what a skipped processor returns.
     skips = getattr(hook, "skip_processor_output_fn", None)
     is_stock = skips is None or getattr(skips, "__module__", "") == "diffusers.hooks._helpers"
-    return _origin(hook) in _TOKENWISE_HOOKS and is_stock and not _drops_at_random(hook)
+    origin = _origin(hook)
+    return (origin in _TOKENWISE_HOOKS or origin in _ADAPTERS) and is_stock
 
 
-def check_hook(name: str, hook: Any) -> None:
-    refusal = _REFUSED_HOOKS.get(_origin(hook).partition(".")[0])
-    if _drops_at_random(hook):
-        refusal = f"has a dropout of {hook.dropout}", "Skip the layer wholly, with dropout=1.0"
-    if refusal:
-        raise UnsupportedError(
-            f"The model has diffusers' hook {name!r}, which {refusal[0]}, and would see only one "
-            f"rank's tokens. {refusal[1]}, or run this model on one device."
-        )
+class _Refused(HookAdapter):
+    def why_not(self) -> str:
+        return "shards the model itself. Load the model again without it"
+
+
+def adapter_for(hook: Any) -> type[HookAdapter] | None:
+    """None if it needs nothing of ours, or isn't known."""
+    origin = _origin(hook)
+    if origin.startswith("context_parallel."):
+        return _Refused
+    if origin == "mag_cache.MagCacheBlockHook" and hook.is_tail:
+        return MagCache
+    if skips_layers(hook) and is_known_hook(hook):
+        return HookAdapter if hook.dropout == 0 or math.isclose(hook.dropout, 1) else SkipDropout
+    return _ADAPTERS.get(origin)

@@ -5,6 +5,7 @@ would read all of them to get the same numbers. Here each reads a share, and one
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...compiler.cuda_graphs import has_own_forward
+from ...compiler.forwards import blocks_of, has_own_forward
 from ...parallel.mesh import Mesh
 from ..model_hooks import hooks_of
 
@@ -27,7 +28,8 @@ def shared_modulation(model: nn.Module) -> Iterator[None]:
     """For one forward. Whether it applies depends on nothing that ranks may do differently."""
     hooks = hooks_of(model)
     with contextlib.ExitStack() as undo:
-        if hooks and hooks.streams.mesh.size > 1 and not torch.is_grad_enabled():
+        is_shared = hooks and not hooks.fallback and hooks.streams.mesh.size > 1
+        if hooks and is_shared and not torch.is_grad_enabled():
             modulation = _Modulation(model, hooks.streams.mesh)
             for block in modulation.norms:
                 undo.enter_context(
@@ -52,12 +54,13 @@ class _Modulation:
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self.norms: dict[nn.Module, list[Any]] = {
             block: [getattr(block, name) for name in _NORMS[type(block).__name__]]
-            for block in model.modules()
+            for block in blocks_of(model)
             if type(block).__name__ in _NORMS
         }
         self._linears = {norm: norm.linear for norms in self.norms.values() for norm in norms}
-        modules = [*self.norms, *(x for norm in self._linears for x in norm.modules())]
-        if not all(map(has_own_forward, modules)):  # Offloaded weights aren't there in advance.
+        modules = itertools.chain(self.norms, (x for norm in self._linears for x in norm.modules()))
+        # Offloaded weights aren't there in advance, and a block's own graph wouldn't see a result.
+        if not all(map(has_own_forward, modules)):
             self.norms = {}
         self._mesh = mesh
         self._source: Tensor | None = None

@@ -1,0 +1,186 @@
+"""A compiled step while diffusers' hooks are on its blocks: a cache's, or a guider's.
+
+Note [Beneath the hooks]
+A cache decides on the host which blocks run, so its step can't be one CUDA graph. The hooks run as
+Python, and each block is replayed from a graph of its own beneath them. Hooks keep the blocks'
+results for later steps, so a replay returns copies. That lets all blocks share their graphs' input
+and output buffers, and one pool of memory. A cache inside a block, on its attention, would have
+Dynamo compile again for each value of its counters, so it is kept out of the trace.
+
+All this is put in place for one call at a time, because guiders change the hooks in every step.
+"""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only, tree_unflatten
+
+from .cuda_graphs import Around, Graph, Replayer, why_not_collectives, why_not_modules
+from .forwards import blocks_of, model_hooks_on, place_of_own_forward
+
+Forward = Callable[..., Any]
+# The dicts that a model's blocks read beside their arguments, in the forward that is running
+Tables = Callable[[nn.Module], list[dict[Any, Any]]]
+
+
+class StepReplayer(Replayer):
+    """A call without such hooks is replayed whole, and its graph outlasts those with them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        around: Around,
+        compiled: Callable[[Forward], Forward],
+        tables: Tables | None,
+    ) -> None:
+        self._compiled, self.tables = compiled, tables
+        # Every call looks for hooks, so only where caches and guiders put them.
+        self._parts = {
+            block: [x for x in block.modules() if x is not block and x._modules]
+            for block in blocks_of(model)
+        }
+        # A block without attention may be tried by its forward, which must then be its own.
+        self._attending = {
+            block for block in self._parts if any(hasattr(x, "processor") for x in block.modules())
+        }
+        super().__init__(model, around)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_blocks": {}}
+
+    def forget(self) -> None:
+        super().forget()
+        self._blocks: dict[nn.Module, _BlockReplayer] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        parts = (x for block, inside in self._parts.items() for x in (block, *inside))
+        if not (hooked := {x for x in parts if "forward" in vars(x) and model_hooks_on(x)}):
+            return super().__call__(*args, **kwargs)
+        with _replaced(list(self._replacements(hooked))):
+            return self._run(*args, **kwargs)
+
+    def _replacements(self, hooked: set[nn.Module]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+        homes = [type(hook).__module__ for hook in model_hooks_on(self._model)]
+        offloads = "_hf_hook" in vars(self._model) or any("offloading" in x for x in homes)
+        if offloads or self.tables is None:
+            self._say("runs without a CUDA graph: its blocks are wrapped, as for offloading")
+        for block, inside in self._parts.items():
+            if inside := [x for x in inside if x in hooked]:
+                self._say("runs some blocks without a CUDA graph: there are hooks inside them")
+                for module in inside:
+                    yield from self._untraced_caches(module)
+            elif self.tables and not offloads and block in self._attending:
+                place = place_of_own_forward(block)
+                if place and place[1] in place[0]:  # Otherwise it isn't compiled.
+                    yield *place, self._replayer_of(block)
+
+    def _untraced_caches(self, module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
+        hooks = [x for x in model_hooks_on(module) if type(x).__module__.startswith("diffusers.")]
+        links = [vars(hook.fn_ref) for hook in hooks if hook._is_stateful]
+        for link in links:
+            yield link, "forward", _Untraced(link["forward"])
+        if links and (place := place_of_own_forward(module)) and place[1] == "original_forward":
+            yield *place, self._compiled_forward(module)
+
+    def _compiled_forward(self, module: nn.Module) -> Forward:
+        return types.MethodType(self._compiled(type(module).forward), module)
+
+    def _replayer_of(self, block: nn.Module) -> "_BlockReplayer":
+        if block not in self._blocks:
+            some = next(iter(self._blocks.values()), None)
+            memory = some.memory if some else _SharedMemory()
+            self._blocks[block] = _BlockReplayer(block, self, memory)
+        return self._blocks[block]
+
+
+class _Untraced(NamedTuple):
+    forward: Forward
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+
+class _SharedMemory:
+    """It lasts as long as the graphs that use it."""
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._buffers: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+
+    def copies(self, role: str, tree: Any) -> Any:
+        """Of its tensors, in the buffers that every block uses for such a tree."""
+        taken: list[Tensor] = []
+
+        def copy(x: Tensor) -> Tensor:
+            key = role, len(taken), x.shape, x.dtype, x.device, torch.is_inference_mode_enabled()
+            taken.append(self._buffers.setdefault(key, x.new_empty(x.shape)))
+            return taken[-1].copy_(x)
+
+        return tree_map_only(Tensor, copy, tree)
+
+
+class _BlockReplayer(Replayer):
+    """It takes the place of a block's own forward."""
+
+    def __init__(self, block: nn.Module, step: StepReplayer, memory: _SharedMemory) -> None:
+        super().__init__(block, contextlib.nullcontext)
+        self._step, self.memory = step, memory
+        self._forward, self._writes_tables = step._compiled_forward(block), False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(args, kwargs, [dict(table) for table in self._tables()])
+
+    def _tables(self) -> list[dict[Any, Any]]:
+        assert self._step.tables
+        return self._step.tables(self._step._model)
+
+    def _run(self, args: Any, kwargs: Any, tables: list[dict[Any, Any]]) -> Any:
+        """The block finds a graph's buffers in the tables, as it does in its arguments."""
+        pairs = list(zip(self._tables(), tables, strict=True))
+        with _replaced([(live, key, x) for live, given in pairs for key, x in given.items()]):
+            output = self._forward(*args, **kwargs)
+            self._writes_tables |= any(
+                x is not given.get(key) for live, given in pairs for key, x in live.items()
+            )
+        return output
+
+    def _warm_up(self, *args: Any, **kwargs: Any) -> Any:
+        """With the strides of the buffers, lest it be compiled again during the capture."""
+        return self._run(*tree_map_only(Tensor, lambda x: x.new_empty(x.shape).copy_(x), args))
+
+    def _why_not(self) -> str | None:
+        if self._writes_tables:
+            return "its blocks change what later blocks read"
+        reason = why_not_modules(self._model, beneath_hooks=True)
+        return f"in a block, {reason}" if reason else why_not_collectives(self._step._model)
+
+    def _new_graph(self, leaves: list[Any], structure: Any) -> Graph:
+        static = self.memory.copies("input", leaves)
+        args, _ = tree_unflatten(static, structure)
+        pool = next((graph.pool() for graph in self.memory.graphs), None)
+        graph = Graph(lambda: self.memory.copies("output", self._run(*args)), static, pool)
+        self.memory.graphs.add(graph)
+        return graph
+
+    def _say(self, message: str) -> None:
+        self._step._say(message)
+
+
+@contextlib.contextmanager
+def _replaced(changes: list[tuple[dict[Any, Any], Any, Any]]) -> Iterator[None]:
+    """Each is a table, a key and a value. What has been changed again meanwhile is left so."""
+    before = [table.get(key) for table, key, _ in changes]
+    for table, key, value in changes:
+        table[key] = value
+    try:
+        yield
+    finally:
+        for (table, key, value), old in zip(changes, before, strict=True):
+            if table.get(key) is value:
+                table[key] = old
