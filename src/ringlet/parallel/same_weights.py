@@ -65,7 +65,7 @@ class WeightWatch:
 
 def difference_in_weights(model: nn.Module, agreement: Agreement, is_new_call: bool) -> str | None:
     """The same answer on every rank."""
-    ours = _describe(model)
+    ours = describe_weights(model)
     digest = hashlib.sha256(repr(ours).encode()).hexdigest()
     if len(set(agreement.share(digest, is_new_call).values())) == 1:
         return None
@@ -80,7 +80,21 @@ def difference_in_weights(model: nn.Module, agreement: Agreement, is_new_call: b
     return None
 
 
-def _describe(model: nn.Module) -> dict[str, str | None]:
+def has_sharded_weights(model: nn.Module) -> bool:
+    """Whether `shard_weights` is on for it."""
+    return "_ringlet_gathering" in vars(model)
+
+
+def mark_as_gathered(x: Tensor) -> None:
+    """Its memory is new in each forward, which is no change of the weights."""
+    vars(x)["_ringlet_gathered"] = True
+
+
+def is_gathered(x: Tensor) -> bool:
+    return "_ringlet_gathered" in vars(x)
+
+
+def describe_weights(model: nn.Module) -> dict[str, str | None]:
     """None stands for a weight that is sharded, quantized or offloaded, and so can't be read."""
     tensors: dict[str, Tensor] = dict(model.named_parameters())
     table: dict[str, str | None] = {}
@@ -118,6 +132,6 @@ def _is_whole(x: Tensor) -> bool:
     return (
         type(x) in (Tensor, nn.Parameter)
         and x.layout == torch.strided
-        and not (x.is_meta or x.is_quantized or hasattr(x, "_fsdp_flattened"))
+        and not (x.is_meta or x.is_quantized or hasattr(x, "_fsdp_flattened") or is_gathered(x))
         and x.untyped_storage().nbytes() > 0
     )

@@ -1,0 +1,105 @@
+"""The methods of a model, and of its adapters, that would take a shard for a whole weight."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...common.errors import UnsupportedError
+from ...parallel.same_weights import describe_weights
+from .gathering import Gathering
+from .refusals import GROUP_OFFLOADING, LAYERWISE_CASTING
+from .shards import by_parameter, is_shard, outside_autograd, places_in
+
+_OWNER = "_ringlet_sharded_by"  # on each module that has a shard
+
+
+def _apply(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is behind `to`, `cuda` and `half`."""
+    result = stock(*args, **kwargs)
+    gathering.notice_a_move()
+    return result
+
+
+def _save(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    gathering.group.agree({"operation": f"save_pretrained of {type(gathering.model).__name__}"})
+    with gathering.group.gathered(gathering.model, torch.device("cpu")):
+        return stock(*args, **kwargs)
+
+
+def _merge(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT changes one layer's whole weight, and each rank keeps its rows."""
+    layer, group = stock.__self__, gathering.group
+    if not any(map(is_shard, layer.parameters())):  # Some adapters merge inside a forward.
+        return stock(*args, **kwargs)
+    adapter = describe_weights(layer)  # Different ones would each leave their rows in the weight.
+    group.agree({"operation": f"an adapter's {stock.__name__}", **adapter})
+    with group.gathered(layer) as wholes:
+        places = by_parameter(places_in(layer))
+        result = stock(*args, **kwargs)
+        with outside_autograd():
+            for shard, whole in wholes.items():
+                module, name = places[whole][0]
+                shard._local_tensor.copy_(group.rows_of(module._parameters[name]))
+    return result
+
+
+def _refuse(reason: str, gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    name = type(gathering.model).__name__
+    raise UnsupportedError(f"shard_weights is True, so {name} can't take {reason}")
+
+
+_OF_THE_MODEL: dict[str, Callable[..., Any]] = {
+    "_apply": _apply,
+    "save_pretrained": _save,
+    "enable_group_offload": functools.partial(_refuse, GROUP_OFFLOADING),
+    "enable_layerwise_casting": functools.partial(_refuse, LAYERWISE_CASTING),
+    "fuse_qkv_projections": functools.partial(
+        _refuse, "fused projections now. Fuse them before ringlet.enable_parallelism."
+    ),
+}
+_OF_AN_ADAPTER: dict[str, Callable[..., Any]] = {"merge": _merge, "unmerge": _merge}
+
+
+class _Replacement(functools.partial[Any]):
+    """Unlike a closure, it follows a copy of the model."""
+
+
+def replace_methods(gathering: Gathering) -> None:
+    _replace(gathering.model, _OF_THE_MODEL, gathering)
+    for unit in gathering.units.values():
+        for module, _ in unit.places:
+            vars(module)[_OWNER] = gathering
+    for module in gathering.model.modules():
+        for name, child in module.named_children():
+            _notice_adapter(module, name, child)
+    _notice_later_adapters()
+
+
+def restore_methods(model: nn.Module) -> None:
+    for attributes in map(vars, model.modules()):
+        attributes.pop(_OWNER, None)
+        for name in [name for name, x in attributes.items() if isinstance(x, _Replacement)]:
+            del attributes[name]
+
+
+def _replace(module: nn.Module, table: dict[str, Any], gathering: Gathering) -> None:
+    for name, function in table.items():
+        if hasattr(type(module), name):
+            stock = types.MethodType(getattr(type(module), name), module)
+            replacement = vars(module)[name] = _Replacement(function, gathering, stock)
+            vars(replacement)["__wrapped__"] = stock  # A pipeline reads the signature.
+
+
+def _notice_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "base_layer" and child is not None and _OWNER in vars(child):
+        _replace(parent, _OF_AN_ADAPTER, vars(child)[_OWNER])
+
+
+@functools.cache
+def _notice_later_adapters() -> None:
+    """PEFT wraps a layer without a word to the model."""
+    nn.modules.module.register_module_module_registration_hook(_notice_adapter)
