@@ -135,6 +135,12 @@ class OwnForward(diffusers.FluxTransformer2DModel):
         return hidden_states
 
 
+def test_a_forward_that_ringlet_does_not_know_has_no_plan():
+    for model in (OwnModel(), OwnForward.from_config(build(FLUX).config)):
+        with pytest.raises(ringlet.UnsupportedError, match="which Ringlet has no plan"):
+            plan_for(model)
+
+
 def changed(**fields):
     return dataclasses.replace(OWN_PLAN, **fields)
 
@@ -142,8 +148,6 @@ def changed(**fields):
 @pytest.mark.parametrize(
     ("make", "plan", "error", "message"),
     [
-        (OwnModel, None, NotImplementedError, "OwnModel, which Ringlet has no plan"),
-        (lambda: OwnForward.from_config(build(FLUX).config), None, NotImplementedError, "no plan"),
         (OwnModel, changed(split={"tokens": {"block.attn:y": 1}}), ValueError, "'block.attn:y'"),
         (OwnModel, changed(gather={}), ValueError, "gathers nothing"),
         (OwnModel, changed(attention={"block.attn": "text"}), ValueError, r"streams \['text'\]"),

@@ -16,11 +16,13 @@ from ..parallel.sharding import Sharding
 from .cp_plan import infer_lengths
 from .plans.model_plan import (
     INFERRED,
+    REST,
     RESULT,
     Address,
     ModelPlan,
     modules_at,
     parameters_of,
+    queries_and_keys,
     streams_in,
 )
 
@@ -61,6 +63,7 @@ class Streams:
         self.mesh, self.step = mesh, Step({}, {})
         self.layout = _Shards(self)
         self._plan = plan
+        self._joins = [queries_and_keys(text)[0] for text in plan.attention.values()]
         self._edits: dict[str, list[_Edit]] = {}  # by the module's path
         for gathers, tables in enumerate((plan.split, plan.gather)):
             for stream, table in tables.items():
@@ -99,6 +102,8 @@ class Streams:
         known = self.step.lengths
         if streams == (INFERRED,):
             return Sharding(self.mesh, infer_lengths(self.mesh, list(known.values()), shard, dim))
+        absent = [x for x in self._plan.may_be_absent if x not in known]
+        streams = tuple([x for x in streams if x not in absent]) or streams
         if missing := [stream for stream in streams if stream not in known]:
             raise RuntimeError(
                 f"The stream {missing[0]!r} hasn't been split. Pass its tokens, and call a "
@@ -112,8 +117,17 @@ class Streams:
     def local_lengths(self) -> list[int]:
         """Those of this rank's shards so far, alone and joined."""
         streams = self.step.lengths
-        own = [Sharding(self.mesh, self._padded_length(x)).local_length for x in streams]
-        return [sum(joined) for count in (1, 2, 3) for joined in combinations(own, count)]
+        own = {x: Sharding(self.mesh, self._padded_length(x)).local_length for x in streams}
+        joins = [joined for count in (1, 2, 3) for joined in combinations(own, count)]
+        # A layer may join a stream twice, as HiDream's join two layers of one text.
+        ends = [joined[start:] for joined in self._joins for start in range(len(joined))]
+        joins += [joined for joined in ends if all(x in own for x in joined)]
+        return [sum([own[x] for x in joined]) for joined in joins]
+
+    def split_cache(self, stream: str, x: Tensor) -> Tensor:
+        """This rank's shard of keys or values that an earlier forward has stored whole."""
+        self.step.lengths[stream] = x.shape[1]
+        return Sharding(self.mesh, x.shape[1]).split(x, 1)
 
     def is_padded(self, streams: tuple[str, ...]) -> bool:
         lengths = self.step.lengths
@@ -152,7 +166,11 @@ class Streams:
         dim, ndim = edit.dim if isinstance(edit.dim, tuple) else (edit.dim, x.dim())
         if x.dim() != ndim or not -ndim <= dim < ndim:
             return x  # such as one timestep for the whole sample
+        if "+" in edit.stream:
+            return self._split_joined(edit, x, dim)
         size, lengths = x.shape[dim], self.step.lengths
+        if edit.is_tokens and edit.stream in self._plan.may_change_length:
+            lengths[edit.stream] = size
         if not edit.is_tokens and size == 1 and lengths.get(edit.stream) != 1:
             return x
         length = lengths.setdefault(edit.stream, size)
@@ -170,6 +188,25 @@ class Streams:
         elif length < self.mesh.size and edit.stream not in self._plan.may_be_empty:
             raise self._too_few(edit.stream, length)
         return Sharding(self.mesh, length + extra).split(x, dim)
+
+    def _split_joined(self, edit: _Edit, x: Tensor, dim: int) -> Tensor:
+        """One of the streams may be new, and then has the tokens that the others leave."""
+        streams, lengths = streams_in(edit.stream), self.step.lengths
+        new = [stream for stream in streams if stream not in lengths]
+        rest = x.shape[dim] - sum([lengths.get(stream, 0) for stream in streams])
+        if len(new) > 1 or rest < 0 or (rest and not new):
+            raise ValueError(
+                f"{edit.text} has shape {list(x.shape)}, but it should join {edit.stream!r}, and "
+                f"the lengths so far are {lengths}. Pass all their tokens in dimension {dim}."
+            )
+        lengths.update({stream: rest for stream in new if stream != REST})
+        parts = x.split([lengths.get(stream, rest) for stream in streams], dim)
+        edits = [edit._replace(stream=stream, is_tokens=False) for stream in streams]
+        shards = [
+            part if each.stream == REST else self._split(each, part)
+            for each, part in zip(edits, parts, strict=True)
+        ]
+        return torch.cat(shards, dim)
 
     def _padded_length(self, stream: str) -> int:
         least = self.mesh.size if stream in self._plan.may_be_padded else 0
@@ -213,7 +250,8 @@ def key_mask_of(step: Step, streams: tuple[str, ...], keys: int) -> Tensor | Non
     if not masks:
         return None
     some = next(iter(masks.values()))
-    rest = keys - sum([mask.shape[1] for mask in masks.values()])  # One device notes no lengths.
+    # One device notes no lengths. Where they are noted, a stream without one is absent.
+    rest = 0 if step.lengths else keys - sum([mask.shape[1] for mask in masks.values()])
     parts = [
         masks[name] if name in masks else some.new_ones(len(some), step.lengths.get(name, rest))
         for name in streams

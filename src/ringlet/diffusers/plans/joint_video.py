@@ -1,4 +1,4 @@
-"""The video models whose attention joins text and video: Hunyuan, PAN2, Mochi and CogVideoX."""
+"""The video models whose attention joins text and video: Hunyuan, Mochi, CogVideoX and others."""
 
 from dataclasses import replace
 
@@ -56,4 +56,14 @@ COGVIDEOX = ModelPlan(
     processors=("CogVideoXAttnProcessor2_0", "FusedCogVideoXAttnProcessor2_0"),
     whole=("patch_embed", "embedding_dropout"),
     may_be_empty=("text",),
+)
+
+EASYANIMATE = replace(
+    COGVIDEOX,
+    split={
+        "text": _TEXT,
+        "video": {"transformer_blocks.0:hidden_states": 1, "rope_embedding:return": 0},
+    },
+    processors=("EasyAnimateAttnProcessor2_0",),
+    whole=("text_proj", "text_proj_t5"),
 )

@@ -10,6 +10,7 @@ from torch import nn
 
 RESULT = "return"  # in an address, in place of an argument's name
 INFERRED = "?"  # for diffusers' own plans, which don't say what a tensor's tokens are
+REST = "..."  # among joined streams, tokens that are left as they are
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class ModelPlan:
         split: For each stream, addresses and their token dimensions. `(dim, ndim)` applies only to
             tensors of `ndim` dimensions. "first" and "last" mark an int that counts tokens from
             that end. A stream's first address is its tokens; elsewhere, size 1 is a broadcast.
+            A key such as "text + image" or "image + ..." is for tensors that join streams.
         gather: The same, for where a stream becomes whole again.
         attention: Each attention layer's streams, in the order in which it joins them:
             "text + image", or "queries <- keys". None is a layer that sees no shards.
@@ -32,8 +34,12 @@ class ModelPlan:
             doesn't know is tried on its first call, unless the class itself is listed.
         may_be_empty: The streams of which a rank may hold no token.
         may_be_padded: The streams that are instead given hidden tokens, until each rank has one.
+        may_be_absent: The streams that a call may lack, such as a reference image.
+        may_change_length: The streams whose length is read anew each time that their first
+            address is reached, because their blocks run on several sequences.
         refuse: The model's arguments that must be None.
         whole: Modules outside the blocks that see no shards, such as an embedder of the text.
+        borrowed: Modules that belong to another model, whose plan serves them.
     """
 
     split: Mapping[str, Mapping[str, int | tuple[int, int] | str]]
@@ -45,6 +51,9 @@ class ModelPlan:
     may_be_padded: tuple[str, ...] = ()
     refuse: tuple[str, ...] = ()
     whole: tuple[str, ...] = ()
+    may_be_absent: tuple[str, ...] = ()
+    may_change_length: tuple[str, ...] = ()
+    borrowed: tuple[str, ...] = ()
 
 
 class Address(NamedTuple):

@@ -1,4 +1,4 @@
-"""Wan and its descendants: VACE, ChronoEdit and Helios."""
+"""Wan and its descendants: VACE, ChronoEdit, Helios, the two Animates and SkyReels V2."""
 
 from dataclasses import replace
 
@@ -50,4 +50,35 @@ HELIOS = replace(
         "condition_embedder",
         "proj_out",
     ),
+)
+
+# The face adapter's processor finds each token's frame itself, and its keys stay whole.
+WAN_ANIMATE = replace(
+    WAN,
+    attention={**WAN.attention, "face_adapter.*": "video"},
+    processors=(*WAN.processors, "WanAnimateFaceBlockAttnProcessor"),
+    whole=(
+        *WAN.whole,
+        "pose_patch_embedding",
+        "motion_encoder",
+        "face_encoder",
+        *[f"face_adapter.*.{name}" for name in ("pre_norm_kv", "to_k", "to_v", "to_kv", "norm_k")],
+    ),
+)
+
+WAN_ANIMATE_2 = ModelPlan(
+    split={"video": {"blocks.0:hidden_states": 1}},
+    gather={"video": {"head:return": 1}},
+    attention={"blocks.*.self_attn": "video", "blocks.*.cross_attn": "video <- text"},
+    processors=("WanAnimate2AttnProcessor", "WanAnimate2CrossAttnProcessor"),
+    whole=("patch_embedding", "text_embedding", "img_emb"),
+)
+
+# With diffusion forcing, the forward itself scales the last norm by a timestep for each token.
+SKYREELS_V2 = replace(
+    WAN,
+    split={"video": {"blocks.0:hidden_states": 1, "rope:return": 1, "blocks.*:temb": (2, 4)}},
+    gather={"video": {"blocks.-1:return": 1}},
+    processors=("SkyReelsV2AttnProcessor",),
+    whole=("patch_embedding", "condition_embedder", "norm_out", "proj_out"),
 )

@@ -69,8 +69,3 @@ class MochiAttnProcessor2_0(HunyuanVideo15AttnProcessor2_0):
         real, imaginary = x.float().unflatten(-1, (-1, 2)).unbind(-1)
         turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
         return torch.stack(turned, -1).flatten(-2).to(x.dtype)
-
-
-REPLACEMENTS = {
-    kind.__name__: kind for kind in (HunyuanVideo15AttnProcessor2_0, MochiAttnProcessor2_0)
-}
