@@ -27,12 +27,16 @@ class AlsoToAPrompt(FluxAttnProcessor):
         torch.nn.functional.scaled_dot_product_attention(heads, heads[:, :, :1], heads[:, :, :1])
 
 
+class OwnAdapter(FluxIPAdapterAttnProcessor):
+    pass
+
+
 def with_an_image_prompt(config=None):
     pipeline = tiny_pipeline()
     if config:
         model = pipeline.transformer
-        model.transformer_blocks[0].attn.set_processor(FluxIPAdapterAttnProcessor(WIDTH, 8))
-        names = ("FluxAttnProcessor", "FluxIPAdapterAttnProcessor", "AlsoToAPrompt")
+        model.transformer_blocks[0].attn.set_processor(OwnAdapter(WIDTH, 8))
+        names = ("FluxAttnProcessor", "OwnAdapter", "AlsoToAPrompt")
         listing = dataclasses.replace(plan_for(model), processors=names)
         for plan in (None, listing):
             with pytest.raises(ringlet.UnsupportedError, match="unload_ip_adapter") as refusal:
@@ -60,20 +64,8 @@ def with_a_stochastic_scheduler(config=None):
 
 
 @torch.no_grad()
-def with_a_cache(config=None):
-    model = build(WAN)
-    if config:
-        ringlet.enable_parallelism(model, config)
-        model.enable_cache(diffusers.FirstBlockCacheConfig())
-        with pytest.raises(ringlet.UnsupportedError, match="disable_cache"):
-            model(**input_for(WAN))
-        model.disable_cache()
-    return model(**input_for(WAN)).sample
-
-
-@torch.no_grad()
 def with_layers_skipped(config=None):
-    """fqn="auto" finds either of FLUX's two lists of blocks, by the process's hash seed."""
+    """Hooks that were added before parallelism may be on different blocks."""
     model = build(FLUX)
 
     def skip(fqn):
@@ -146,7 +138,6 @@ def pickled_while_parallel(config=None):
     [
         with_an_image_prompt,
         with_a_stochastic_scheduler,
-        with_a_cache,
         with_layers_skipped,
         with_a_layer_on_diffusers_backend,
         with_a_processor_out_of_reach,

@@ -1,6 +1,5 @@
 """One transformer: its options, what is refused, and what is left alone."""
 
-import diffusers
 import pytest
 import torch
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
@@ -8,7 +7,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 import ringlet
 from ringlet.cli.bench.models import Steps
 from ringlet.diffusers import ContextParallelConfig as Config
-from tests.support import oracle
+from tests.support import oracle, unplanned
 from tests.support.cases import GPU, noise
 from tests.support.flux import step_input, transformer
 
@@ -100,12 +99,6 @@ class OwnProcessor(FluxAttnProcessor):
     ("prepare", "config", "error", "message"),
     [
         (lambda m: m.set_attn_processor(OwnProcessor()), Config(), NotImplementedError, "OwnProc"),
-        (
-            lambda m: m.enable_cache(diffusers.FirstBlockCacheConfig()),
-            Config(),
-            NotImplementedError,
-            "disable_cache",
-        ),
         (lambda m: None, Config(2), ValueError, "needs a process group"),
         (lambda m: None, {"ring_degree": 2}, TypeError, "config is a builtins.dict"),
     ],
@@ -128,9 +121,9 @@ def test_a_processor_put_in_later_is_refused_too():
         model(**step_input(model))
 
 
-def test_a_model_without_a_plan_is_refused_by_name():
-    with pytest.raises(ringlet.UnsupportedError, match=r"AutoencoderKL.* no plan"):
-        ringlet.enable_parallelism(diffusers.AutoencoderKL(), Config())
+def test_plan_for_refuses_a_model_without_a_plan_by_name():
+    with pytest.raises(ringlet.UnsupportedError, match=r"UNet2DConditionModel.* no plan"):
+        ringlet.diffusers.plan_for(unplanned.build("sd"))
 
 
 @GPU

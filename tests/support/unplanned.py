@@ -1,8 +1,18 @@
 """Tiny models that have no plan, and input of sizes that don't divide."""
 
-import diffusers
-import torch
+import contextlib
+from collections import Counter
 
+import diffusers
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention import FeedForward
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ringlet.dispatch.prepared import PreparedCall
+from ringlet.dispatch.sdpa import TORCH_SDPA
 from tests.support import denoisers
 from tests.support.cases import noise
 
@@ -100,3 +110,68 @@ class CentredFlux(diffusers.FluxTransformer2DModel):
 def own_forward():
     config, given = denoisers.flux(7, 5)
     return lambda: CentredFlux(**config), given
+
+
+class Mixer(diffusers.ModelMixin):
+    """It takes ids in any container, or their number, and its block attends with no processor."""
+
+    def __init__(self, width=12):
+        super().__init__()
+        self.embed, self.blocks = nn.Embedding(4096, width), nn.ModuleList([_Block(width)])
+
+    @property
+    def ff(self):
+        return self.blocks[0].ff
+
+    def forward(self, ids, *more, shift=0, mode="a"):
+        ids = torch.arange(ids)[None] if isinstance(ids, int) else ids
+        return self.blocks[0](self.embed(torch.cat(tree_leaves((ids, more)), 1)) + shift)
+
+
+class _Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.attn, self.ff = _Attention(), FeedForward(width)
+
+    def forward(self, x):
+        return x + self.ff(self.attn(x).cumsum(1) / x.shape[1])
+
+
+class _Attention(nn.Module):
+    def forward(self, x):
+        return self._attend(x.unflatten(2, (2, -1)).transpose(1, 2)).transpose(1, 2).flatten(2)
+
+    @staticmethod
+    def _attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+
+@contextlib.contextmanager
+def sharing(model, counts_rows=True):
+    """The work that this rank does: attention's scores, and the rows of feed-forward modules.
+
+    A hook or a mode would change what is shared, so functions are patched.
+    """
+    work, plan, linear = Counter(), PreparedCall.plan, F.linear
+    feed_forwards = [x for x in model.modules() if isinstance(x, FeedForward)]
+    weights = {id(x.net[2].weight) for x in feed_forwards}
+
+    def planning(call, inputs, is_heads_first=False):
+        work["scores"] += inputs[0].shape[:3].numel() * inputs[1].shape[1 + is_heads_first]
+        return plan(call, inputs, is_heads_first)
+
+    def attending(query, key, value, *args, **kwargs):
+        work["scores"] += query.shape[:-1].numel() * key.shape[-2]
+        return TORCH_SDPA(query, key, value, *args, **kwargs)
+
+    def projecting(x, weight, bias=None):
+        work["rows"] += x.shape[:-1].numel() * (id(weight) in weights)
+        return linear(x, weight, bias)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PreparedCall, "plan", planning)
+        if counts_rows:
+            patch.setattr(F, "linear", projecting)
+        if not any(hasattr(x, "_ringlet_share") for x in model.modules()):
+            patch.setattr(F, "scaled_dot_product_attention", attending)
+        yield work

@@ -6,6 +6,7 @@ from torch import nn
 
 from ..common.errors import UnsupportedError
 from . import internals
+from .image_prompts import is_ip_adapter, projections, replaced_by
 from .plans.model_plan import INFERRED, ModelPlan, exists, modules_at, queries_and_keys
 
 _MIXING_LAYERS = ("Conv", "Pool", "GroupNorm", "BatchNorm", "InstanceNorm", "RNN", "Multihead")
@@ -40,6 +41,7 @@ def check_plan(model: nn.Module, plan: ModelPlan) -> None:
 def check_blocks(model: nn.Module, plan: ModelPlan, blocks: dict[str, nn.Module]) -> None:
     """`blocks` are the modules that run on shards, by path."""
     covered = [f"{path}." for pattern in plan.attention for path in modules_at(model, pattern)]
+    covered += [f"{path}." for path in projections(model)]
     for path, module in model.named_modules():
         kind, inside = type(module).__name__, f"{path}."
         in_a_block = inside.startswith(tuple(f"{block}." for block in blocks))
@@ -74,10 +76,15 @@ def check_processor(path: str, processor: Any, plan: ModelPlan, has_sharded_keys
             f"{path} has a {kind}, which doesn't tell diffusers' dispatcher that it holds shards. "
             "A plan in diffusers' format can't serve it. Write a ringlet.diffusers.ModelPlan."
         )
-    if has_sharded_keys and any(_is_ip_adapter(x) for x in type(processor).__mro__):
+    if (
+        has_sharded_keys
+        and is_ip_adapter(_own_class(processor))
+        and not replaced_by(_own_class(processor))
+    ):
         raise UnsupportedError(
-            f"{path} has a {kind}, which also attends to an image prompt, and Ringlet can't shard "
-            "that. Call the pipeline's `unload_ip_adapter`, or run this model on one device."
+            f"{path} has a {kind}, which also attends to an image prompt. Ringlet shards only the "
+            "classes that diffusers loads for FLUX and SD3. Use those, call the pipeline's "
+            "`unload_ip_adapter`, or run this model on one device."
         )
     if plan.processors and not is_listed(processor, plan):
         names = [getattr(x, "__name__", str(x)) for x in plan.processors]
@@ -88,11 +95,11 @@ def check_processor(path: str, processor: Any, plan: ModelPlan, has_sharded_keys
         )
 
 
-def _is_ip_adapter(kind: type) -> bool:
-    return kind.__module__.startswith("diffusers.") and "IPAdapter" in kind.__name__
+def _own_class(processor: Any) -> type:
+    service = getattr(processor, "_ringlet", None)
+    return type(processor) if service is None else service.own_class
 
 
 def is_listed(processor: Any, plan: ModelPlan) -> bool:
-    service = getattr(processor, "_ringlet", None)
-    kind = type(processor) if service is None else service.own_class
-    return kind in plan.processors or kind.__name__ in plan.processors
+    kind = _own_class(processor)
+    return any([x in plan.processors for x in (kind, kind.__name__, replaced_by(kind))])

@@ -1,14 +1,19 @@
 """Leading each attention layer's processor to Ringlet, and back."""
 
+import contextlib
 import copy
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from ..attachments.tracing import while_tracing
 from ..common.errors import UnsupportedError
+from ..common.named import Named
 from . import internals
 from .checks import check_processor, is_listed
 from .dispatch import Site, as_ours
+from .image_prompts import projections, replaced_by
 from .plans import PLANS
 from .plans.model_plan import INFERRED, ModelPlan, modules_at, queries_and_keys
 from .processor_guard import ProcessorGuard
@@ -30,6 +35,7 @@ class _Service(NamedTuple):
     own_member: Any
     is_the_plans: bool  # a class of diffusers that the plan was tested with
     guard: ProcessorGuard | None
+    has_prompt: bool  # Its later calls attend to an IP-Adapter's image prompt.
 
 
 def processor_of(layer: nn.Module) -> Any:
@@ -37,11 +43,12 @@ def processor_of(layer: nn.Module) -> Any:
     return getattr(layer, "processor", layer)
 
 
-class Layers:
+class Layers(Named):
     def __init__(self, model: nn.Module, plan: ModelPlan, streams: Streams, parallel: bool) -> None:
+        super().__init__()
         self._plan, self._parallel = plan, parallel
         unsharded = Site(streams, (), (), False)
-        borrowed = tuple(f"{path}." for path in plan.borrowed)
+        borrowed = tuple(f"{path}." for path in (*plan.borrowed, *projections(model)))
         self._layers = {
             path: (layer, unsharded)
             for path, layer in model.named_modules()
@@ -53,6 +60,7 @@ class Layers:
                 site = Site(streams, queries, keys, parallel and keys[0] in (*plan.split, INFERRED))
                 self._layers |= {path: (x, site) for path, x in modules_at(model, pattern).items()}
         self.on_shards = [path for path, (_, site) in self._layers.items() if site.queries]
+        self.attention = [layer for layer, _ in self._layers.values()]
         self._served: list[Any] = []
         self._default: Any = None
 
@@ -76,7 +84,16 @@ class Layers:
 
     def refresh(self) -> bool:
         """Serve processors that were put in since. Says whether all are the plan's, and served."""
-        complete = True
+        if torch.compiler.is_compiling():  # Dynamo can't change a processor's class.
+            while_tracing(self.name, "_serve_new")
+        return self._refresh()
+
+    def _serve_new(self) -> None:
+        with contextlib.suppress(UnsupportedError):  # The traced call raises it.
+            self._refresh()
+
+    def _refresh(self) -> bool:
+        complete, adopted = True, False
         for path, (layer, site) in self._layers.items():
             processor = processor_of(layer)
             service, member = getattr(processor, "_ringlet", None), internals.backend_of(processor)
@@ -88,6 +105,7 @@ class Layers:
                     check_processor(path, processor, self._plan, site.sharded)
                 if member is None or internals.is_ours(member):
                     self._adopt(layer, site, member or self._default)
+                    adopted = True
                 elif self._parallel:
                     raise UnsupportedError(
                         f"{path} was set to diffusers' own backend {member!r}, which would see only"
@@ -99,7 +117,17 @@ class Layers:
                     complete = False
             if complete and site.queries:
                 complete = processor_of(layer)._ringlet.is_the_plans
+        if adopted:
+            self._release_replaced()
         return complete
+
+    def _release_replaced(self) -> None:
+        """An unloaded IP-Adapter's weights mustn't stay alive."""
+        in_use = {id(x): x for x in map(processor_of, self.attention)}
+        for processor in self._served:
+            if id(processor) not in in_use:
+                _release(processor)
+        self._served = list(in_use.values())
 
     def release(self) -> None:
         for processor in self._served:
@@ -117,11 +145,12 @@ class Layers:
             processor.__class__ = REPLACEMENTS[kind.__name__]
         tested = stock and kind.__name__ in _TESTED
         trusted = tested or not site.sharded or site.keys == (INFERRED,)
-        redirected = not (trusted and internals.uses_dispatcher(processor))
-        guard = None if tested else self._guard_for(layer, site, kind)
+        has_prompt = site.sharded and replaced_by(kind) is not None
+        redirected = has_prompt or not (trusted and internals.uses_dispatcher(processor))
+        guard = None if tested or has_prompt else self._guard_for(layer, site, kind)
         is_the_plans = tested and is_listed(processor, self._plan)
         processor._ringlet = _Service(
-            site, member, redirected, kind, own_member, is_the_plans, guard
+            site, member, redirected, kind, own_member, is_the_plans, guard, has_prompt
         )
         crosses = self._parallel and site.queries and not site.sharded
         if redirected or guard or crosses:

@@ -12,13 +12,17 @@ from torch.utils._pytree import tree_leaves
 
 from ..common.errors import UnsupportedError
 from ..common.memory import is_capturing
+from ..dispatch.arguments import is_causal_bias
 from ..dispatch.sdpa_watchers import watchers
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import SINGLE_DEVICE, Mesh
+from .adapted_hooks import AdaptedHooks
 from .attached import Attached
+from .caches import halves_the_batch
 from .checks import check_blocks, check_plan
 from .fallback import FALLBACK, Fallback, FallbackLayers
 from .fallback.forward import has_floats, with_first_floats
+from .image_prompts import scales
 from .layers import Layers
 from .plans.model_plan import ModelPlan
 from .streams import Step, Streams, take_padding
@@ -33,6 +37,7 @@ class ModelHooks:
         self.member: Any = None  # the backend, if one was set
         self._parameters = _positional_parameters(model)
         self.streams = Streams(model, plan, SINGLE_DEVICE)
+        self.adapted = AdaptedHooks(model, plan, self.streams) if parallel else None
         self._handles: list[Any] = []
         self._pre_hooks: list[int] = []  # ours on the model itself, by torch's keys
         self._lockstep: Lockstep | None = None
@@ -55,6 +60,8 @@ class ModelHooks:
         if mesh is not self.streams.mesh:  # Setting a backend needs no word with the peers.
             self._lockstep = Lockstep(model, mesh)
         self.streams.mesh, self.member = mesh, member
+        if self.adapted:
+            self.adapted.install()
         if self.attached:
             self.attached.install()
         self.layers.serve(member)
@@ -78,6 +85,8 @@ class ModelHooks:
             handle.remove()
         if self.attached:
             self.attached.remove()
+        if self.adapted:
+            self.adapted.remove()
         self.streams.detach()
         self.layers.release()
         del self.model._ringlet_hooks, self.model.register_forward_pre_hook
@@ -103,7 +112,7 @@ class ModelHooks:
         named = [*self._parameters[: len(args)], *others]
         given = {**dict(zip(named, args, strict=True)), **kwargs}
         knows_all_layers = self.layers.refresh()
-        takes_padding = self.parallel or knows_all_layers
+        takes_padding = self.parallel or (knows_all_layers and not halves_the_batch(model))
         if self.attached:
             for name in self.plan.refuse:
                 if given.get(name) is not None:
@@ -113,6 +122,8 @@ class ModelHooks:
                     )
             self.streams.attach(model)
             self.attached.refresh()
+        if self.adapted:
+            self.adapted.begin(args, kwargs)
         if self._lockstep and self.streams.mesh.size > 1:
             self._compare_with_peers(self._lockstep, given)
         self.streams.step = Step({}, take_padding(self.plan, given) if takes_padding else {})
@@ -128,13 +139,15 @@ class ModelHooks:
             constants = [x for x in leaves if type(x) in (bool, int, float)]
             if constants and name != "return_dict":
                 settings[f"the numbers in {name}"] = constants
-            for index, x in enumerate([x for x in leaves if isinstance(x, Tensor)]):
+            values = [x for x in leaves if isinstance(x, Tensor) and not is_causal_bias(x)]
+            for index, x in enumerate(values):
                 tensors[f"{name}[{index}]" if index else name] = x
         if watching := watchers():  # They add collectives.
             settings["what watches torch's attention"] = [name_of(x) for x in watching]
-        # With fqn="auto", diffusers picks from a set, whose order differs between processes.
-        if self.attached and (skipped := self.attached.skipped_layers()):
-            settings["the layers that are skipped (set `fqn` in a LayerSkipConfig)"] = skipped
+        if self.adapted:
+            settings |= self.adapted.settings()
+        if of_adapters := scales(self.layers.attention):
+            settings["the IP-Adapter's scales"] = of_adapters
         if self.fallback:
             self.fallback.add_to_comparison(given, tensors, settings)
         if not tensors:

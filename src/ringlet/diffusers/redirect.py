@@ -11,7 +11,8 @@ from ..common.errors import UnsupportedError
 from ..dispatch.sdpa import TORCH_SDPA
 from ..dispatch.sdpa_watchers import OwnMode, watchers
 from . import internals
-from .watchers import PARAMETERS
+from .image_prompts import to_prompt
+from .watchers import PARAMETERS, pass_on
 
 
 @functools.cache
@@ -51,10 +52,15 @@ def redirecting(kind: Any) -> type:
             )
         return out
 
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """Loading an IP-Adapter makes new processors of the classes that it finds."""
+        return kind(*args, **kwargs)
+
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return _blank, (kind,), *kind.__reduce_ex__(self, 2)[2:]  # No module holds the subclass.
 
-    return type(kind.__name__, (kind,), {"__call__": __call__, "__reduce_ex__": __reduce_ex__})
+    methods = {"__call__": __call__, "__new__": __new__, "__reduce_ex__": __reduce_ex__}
+    return type(kind.__name__, (kind,), methods)
 
 
 def _blank(kind: Any) -> Any:
@@ -83,10 +89,10 @@ class _Redirect(OwnMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not TORCH_SDPA:
-            return func(*args, **(kwargs or {}))
-        self.has_attended = True
+            return pass_on(func, args, kwargs)
         self.restore_patch()
         out = self._attend(args, kwargs or {})
+        self.has_attended = True
         self.lift_patch()
         return out
 
@@ -97,5 +103,9 @@ class _Redirect(OwnMode):
         if mask is not None and mask.dim() == 2:  # To torch, that is [queries, keys].
             mask = mask[None, None]
         named["attention_kwargs"] = {"style": (len(args), tuple(kwargs))}
-        route = {"backend": self.service.member, "parallel_config": self.service.site}
-        return dispatch_attention_fn(q, k, v, mask, **named, **route).transpose(1, 2)
+        site, is_to_prompt = self.service.site, self.has_attended and self.service.has_prompt
+        if is_to_prompt:
+            site, k, v = to_prompt(self.service.own_class, site, q, k, v)
+        route = {"backend": self.service.member, "parallel_config": site}
+        out = dispatch_attention_fn(q, k, v, mask, **named, **route)
+        return (out.contiguous() if is_to_prompt else out).transpose(1, 2)  # SD3 takes a view.

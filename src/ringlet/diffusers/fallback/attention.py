@@ -1,10 +1,7 @@
 """Sharing a call of torch's attention whose q, k and v are whole on every rank."""
 
 import contextlib
-import functools
-import inspect
-import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -20,17 +17,19 @@ from ...execution.inputs import Inputs
 from ...parallel.mesh import Mesh
 from ...parallel.placement import balanced_order
 from ...parallel.sharding import Sharding
-from ..watchers import PARAMETERS, modes_set_to
+from ..watchers import PARAMETERS, modes_set_to, pass_on
 from .shares import gains, replicate, split
 
 _BATCH, _TOKENS, _HEADS = range(3)  # the dimensions of q, k and v
 _IN_MASK = {_BATCH: 0, _HEADS: 1, _TOKENS: 2}
-_NAMES = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
 
 @contextlib.contextmanager
-def sharing_attention(mesh: Mesh, settings: Settings) -> Iterator[None]:
-    """Our mode lies beneath all others, so they see whole tensors, as does a patch of torch's."""
+def sharing_attention(mesh: Callable[[], Mesh], settings: Settings) -> Iterator[None]:
+    """Our mode lies beneath all others, so they see whole tensors, as does a patch of torch's.
+
+    `mesh` is asked at each call, since a model that attends by itself hasn't yet begun its forward.
+    """
     mode, stack = _Share(mesh, settings), _get_current_function_mode_stack()
     others = [x for x in stack if not isinstance(x, _Share)]
     is_replaced = F.scaled_dot_product_attention is scaled_dot_product_attention
@@ -45,17 +44,18 @@ def sharing_attention(mesh: Mesh, settings: Settings) -> Iterator[None]:
 
 
 class _Share(OwnMode):
-    def __init__(self, mesh: Mesh, settings: Settings) -> None:
+    def __init__(self, mesh: Callable[[], Mesh], settings: Settings) -> None:
         super().__init__()
         self._mesh, self._settings = mesh, settings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not TORCH_SDPA:
-            return func(*args, **(kwargs or {}))
+            return pass_on(func, args, kwargs)
         named = {**dict(zip(PARAMETERS, args, strict=False)), **(kwargs or {})}
         query, mask = named["query"], named.get("attn_mask")
         if not _is_usual(query, named["key"], named["value"], mask, named.get("enable_gqa")):
-            with use_backend(self._settings.backend):
+            name = self._settings.backend
+            with contextlib.nullcontext() if name == "auto" else use_backend(name):
                 return scaled_dot_product_attention(**named)
         q, k, v = (_in_four(named[name]).transpose(1, 2) for name in PARAMETERS[:3])
         settings = self._settings._replace(
@@ -63,7 +63,7 @@ class _Share(OwnMode):
             causal=bool(named.get("is_causal")),
             dropout_p=named.get("dropout_p", 0.0),
         )
-        out = _attend(self._mesh, q, k, v, None if mask is None else _in_four(mask), settings)
+        out = _attend(self._mesh(), q, k, v, None if mask is None else _in_four(mask), settings)
         out = out.transpose(1, 2)
         if q.stride(_TOKENS) < q.stride(_HEADS):  # Callers rely on the query's order, in `view`.
             out = out.contiguous()
@@ -134,32 +134,3 @@ def _attend_on_shards(
 def _run(q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: Settings, sides: Any = None) -> Any:
     mask, key_mask = as_key_mask(mask, sides[1].length if sides else k.shape[_TOKENS])
     return run(Inputs(q, k, v, mask, key_mask=key_mask), settings, sides)[0]
-
-
-@functools.cache
-def calls_attention(kind: type, method: str) -> bool:
-    """Whether the method, or a function that it names, names torch's attention or the dispatcher.
-
-    It only says where to look out for calls. One that it misses runs whole.
-    """
-    waiting, seen = [getattr(kind, method, None)], set()
-    while waiting:
-        function: Any = inspect.unwrap(waiting.pop())  # type: ignore[arg-type]
-        if function is TORCH_SDPA:
-            return True
-        if not isinstance(function, types.FunctionType) or function in seen:
-            continue
-        seen.add(function)
-        if function.__globals__.get("__name__", "").partition(".")[0] in ("torch", "ringlet"):
-            continue
-        codes = [function.__code__]
-        for code in codes:
-            codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
-        names = {name for code in codes for name in code.co_names}
-        if names & _NAMES:
-            return True
-        found = [function.__globals__.get(name) for name in names]
-        found += [vars(base).get(name) for base in kind.__mro__ for name in names]
-        found = [x.__func__ if isinstance(x, (staticmethod, classmethod)) else x for x in found]
-        waiting += [x for x in found if x is TORCH_SDPA or isinstance(x, types.FunctionType)]
-    return False

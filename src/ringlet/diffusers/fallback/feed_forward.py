@@ -25,8 +25,8 @@ _FEED_FORWARDS = """
 _ACTIVATIONS = """
     ApproximateGELU FP32SiLU Flux2SwiGLU Flux3SwiGLU GEGLU GELU LinearActivation SwiGLU
 """.split()  # noqa: SIM905
-# It takes [tokens, features]. Another's rows may be a batch, or the tokens routed to an expert.
-_PACKED = "Cosmos3VLTextMLP"
+# These take [tokens, features]. Another's rows may be a batch, or the tokens routed to an expert.
+_PACKED = ("Cosmos3VLTextMLP", "KandinskyS2VFeedForward")
 _MOVING_WEIGHTS = ("diffusers.hooks.group_offloading.", "diffusers.hooks.layerwise_casting.")
 _FLOP_COUNTER = "torch.utils.module_tracker."
 
@@ -58,9 +58,9 @@ def why_whole(feed_forward: nn.Module) -> str | None:
 
 def _is_tokenwise(module: nn.Module) -> bool:
     """With no plan, nothing vouches for the other layers of diffusers and transformers."""
-    if known.home_of(type(module).forward).startswith(("diffusers.", "transformers.")):
-        if not _is_stock(type(module), _FEED_FORWARDS + _ACTIVATIONS):
-            return False
+    is_theirs = known.home_of(type(module).forward).startswith(("diffusers.", "transformers."))
+    if is_theirs and not _is_stock(type(module), _FEED_FORWARDS + _ACTIVATIONS):
+        return False
     return known.is_known_module(module, "diffusers.models.") and not known.may_be_refused(module)
 
 
@@ -72,13 +72,13 @@ class FeedForwardShare:
         self._dropouts = [x for x in layers if isinstance(x, nn.Dropout) and x.p]
         linears = [x for x in layers if isinstance(x, nn.Linear)]
         self._flops = sum(2 * x.in_features * x.out_features for x in linears)  # of one token
-        self._fewest_dims = 2 if type(module).__name__ == _PACKED else 3
+        self._fewest_dims = 2 if type(module).__name__ in _PACKED else 3
 
-    def __call__(self, mesh: Mesh, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not self._shares(mesh, x := args[0]):
+    def __call__(self, mesh: Callable[[], Mesh], call: Any, args: Any, kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not self._shares(mesh(), x := args[0]):
             return call(*args, **kwargs)
         dim = x.dim() - 2
-        sharding = Sharding(mesh, x.shape[dim])
+        sharding = Sharding(mesh(), x.shape[dim])
         return sharding.gather(call(split(sharding, x, dim)), dim)
 
     def _shares(self, mesh: Mesh, x: Any) -> bool:

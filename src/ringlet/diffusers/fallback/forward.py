@@ -40,9 +40,10 @@ class Fallback:
         if not tensors:  # The call and the weights are compared all the same.
             tensors["input"] = next(self._model.parameters()).new_zeros(1)
         device = next(iter(tensors.values())).device
-        if torch.compiler.is_compiling() or is_capturing(device):  # A graph can't seed a generator.
-            if any([x.training for x in self.layers.dropouts]):
-                tensors["random numbers"] = torch.randint(2**31, (1,), device=device)
+        is_recorded = torch.compiler.is_compiling() or is_capturing(device)
+        if is_recorded and any([x.training for x in self.layers.dropouts]):
+            # A graph can't seed a generator, so there they have to be equal already.
+            tensors["random numbers"] = torch.randint(2**31, (1,), device=device)
 
     def begin(self, device: torch.device, verdict: Tensor | None) -> None:
         """After the comparison. If no input could carry its verdict, the output does."""

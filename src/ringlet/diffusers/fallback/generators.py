@@ -33,12 +33,14 @@ class SameDraws:
                 generator.set_state(state)
             if has_drawn:  # The next forward must draw other numbers.
                 self._seed(_seed_from(self._own, b"next"))
-        elif has_drawn and not (self._is_agreed or has_failed):
-            if len(set(self._ranks_seeds())) > 1:
-                raise ValueError(
-                    "The model draws random numbers in eval mode, and the ranks' generators "
-                    "differ. Call torch.manual_seed(seed) on every rank, with one seed."
-                )
+        elif has_drawn and not (self._is_agreed or has_failed) and self._differ():
+            raise ValueError(
+                "The model draws random numbers in eval mode, and the ranks' generators differ. "
+                "Call torch.manual_seed(seed) on every rank, with one seed."
+            )
+
+    def _differ(self) -> bool:
+        return len(set(self._ranks_seeds())) > 1
 
     def _states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]

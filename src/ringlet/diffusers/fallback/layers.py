@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from ...attachments.tracing import while_tracing
 from ...attachments.watch import Watch
@@ -17,10 +18,11 @@ from ...parallel.mesh import SINGLE_DEVICE, Mesh
 from .. import internals
 from ..dispatch import as_ours, settings_of
 from ..streams import Streams
-from .attention import calls_attention, sharing_attention
+from .attention import sharing_attention
+from .callers import calls_attention, calls_flex_attention
 from .feed_forward import FeedForwardShare, is_feed_forward, why_whole
 
-Share = Callable[[Mesh, Callable[..., Any], Any, Any], Any]  # of a call, with its args and kwargs
+Share = Callable[..., Any]  # of `FallbackLayers.mesh`, a module's call, its args and its kwargs
 
 
 class FallbackLayers(Named):
@@ -34,7 +36,7 @@ class FallbackLayers(Named):
         self.dropouts: list[nn.Module] = []
         self._member: Any = None
         self._watch: Watch | None = None
-        self._attention: list[nn.Module] = []
+        self.attention: list[nn.Module] = []
         self._processors: list[tuple[Any, Any]] = []  # of those layers, each with its backend
         self._own_backends: dict[Any, Any] = {}  # by processor
         self._said: set[str] = set()
@@ -45,7 +47,6 @@ class FallbackLayers(Named):
     def __len__(self) -> int:
         return sum(map(_attends, self._model.modules()))
 
-    @property
     def mesh(self) -> Mesh:
         """Only a whole forward has had its input compared, and is surely made by every rank."""
         if torch.compiler.is_compiling() or self.in_forward:
@@ -72,29 +73,23 @@ class FallbackLayers(Named):
         self._watch = None
 
     def _update(self) -> None:
-        processors = list(map(_processor_and_backend, self._attention))
+        processors = list(map(_processor_and_backend, self.attention))
         if self._watch and processors == self._processors and not self._watch.has_changed():
             return
         self._restore_backends()
         modules = dict(self._model.named_modules())
-        self._attention = [x for x in modules.values() if _attends(x)]
-        self.whole, self.dropouts = (
-            [],
-            [x for x in modules.values() if getattr(x, "p", 0) and _drops(x)],
-        )
+        self.attention = [x for x in modules.values() if _attends(x)]
+        self.dropouts = [x for x in modules.values() if isinstance(x, _DropoutNd) and x.p]
         shares: dict[nn.Module, Share] = {}
-        whole: Counter[str] = Counter()
-        for layer in self._attention:
+        whole: Counter[str] = Counter()  # by what to say of them
+        for layer in self.attention:
             processor = _processor_and_backend(layer)[0]
-            if not calls_attention(
-                type(processor), "forward" if processor is layer else "__call__"
-            ):
-                whole[f"attention layers whose {type(processor).__name__} calls other code"] += 1
-            if settings := self._settings_for(processor):
+            settings = self._settings_for(processor)
+            if settings:
                 shares[layer] = functools.partial(_share_attention, settings)
-            else:
-                whole[f"attention layers on {internals.backend_of(processor)!r}"] += 1
-        attending = len(self._attention) - whole.total()
+            if reason := _why_whole(layer, processor, settings):
+                whole[f"attention layers {reason}"] += 1
+        attending, self.whole = len(self.attention) - whole.total(), []
         feed_forwards = {path: x for path, x in modules.items() if is_feed_forward(type(x))}
         for path, module in feed_forwards.items():
             if reason := why_whole(module):
@@ -105,12 +100,14 @@ class FallbackLayers(Named):
         for module in modules.values():
             _put(module, self, shares.get(module))
         self._say(attending, len(feed_forwards) - len(self.whole), whole)
-        self._processors = list(map(_processor_and_backend, self._attention))
+        self._processors = list(map(_processor_and_backend, self.attention))
         self._watch = Watch(list(modules.values()))
 
     def _settings_for(self, processor: Any) -> Settings | None:
         """diffusers' native backend calls torch, and so reaches us. We stand in for its others."""
         own = self._own_backends.get(processor, internals.backend_of(processor))
+        if self._member is None and type(own) is str:  # The processor insists on it.
+            return None
         try:
             member = self._member or as_ours(own)
         except ValueError:
@@ -127,19 +124,26 @@ class FallbackLayers(Named):
         self._own_backends = {}
 
     def _say(self, attending: int, feed_forwards: int, whole: Counter[str]) -> None:
-        parts = "".join(f" So do {count} {what}." for what, count in whole.items())
+        parts = "".join(f" So do {what} ({count})." for what, count in whole.items())
         message = (
-            f"{type(self._model).__name__} has no plan, so the ranks share the attention of "
-            f"{attending} layers and {feed_forwards} feed-forward modules, in calls that are large "
-            f"enough to gain. Its other layers stay whole, and run on every rank.{parts}"
+            f"{type(self._model).__name__} has no plan, so the ranks share only its attention "
+            f"layers ({attending}) and feed-forward modules ({feed_forwards}), in calls that are "
+            f"large enough to gain. Its other layers stay whole, and run on every rank.{parts}"
         )
         if self._streams.mesh.size > 1 and message not in self._said:
             self._said.add(message)
             logging.getLogger("ringlet").warning(message)
 
 
-def _drops(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.dropout._DropoutNd)
+def _why_whole(layer: nn.Module, processor: Any, settings: Settings | None) -> str | None:
+    caller = type(processor), "forward" if processor is layer else "__call__"
+    if settings is None:
+        return f"on diffusers' backend {internals.name_of(internals.backend_of(processor))!r}"
+    if calls_flex_attention(*caller):
+        return f"while {type(processor).__name__} calls FlexAttention"
+    if not calls_attention(*caller):
+        return f"whose {type(processor).__name__} doesn't call torch's attention"
+    return None
 
 
 def _attends(module: nn.Module) -> bool:
@@ -153,7 +157,7 @@ def _processor_and_backend(layer: nn.Module) -> tuple[Any, Any]:
 
 
 def _share_attention(
-    settings: Settings, mesh: Mesh, call: Callable[..., Any], args: Any, kwargs: Any
+    settings: Settings, mesh: Callable[[], Mesh], call: Any, args: Any, kwargs: Any
 ) -> Any:
     with sharing_attention(mesh, settings):
         return call(*args, **kwargs)
