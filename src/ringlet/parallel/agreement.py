@@ -19,7 +19,7 @@ import json
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -54,9 +54,12 @@ class _Note(NamedTuple):
 
 
 class Agreement:
-    def __init__(self, world: Any, members: list[int]) -> None:
+    """One with a `purpose` is apart from these ranks' usual one, and may serve another thread."""
+
+    def __init__(self, world: Any, members: list[int], purpose: str = "") -> None:
         self._world, self._members, self._timeout = weakref.ref(world), members, timeout_of(world)
-        name = hashlib.sha256(repr(members).encode()).hexdigest()[:16]
+        self._purpose = purpose
+        name = purpose + hashlib.sha256(repr(members).encode()).hexdigest()[:16]
         _generations[name] += 1
         self._prefix = f"ringlet/{name}/{_generations[name]}"
         self._rank = dist.get_rank()
@@ -64,19 +67,27 @@ class Agreement:
         self._agreed: set[str] = set()
         self._broken = ""
         self.in_forward = False  # of a model
+        self.before_each_call: Callable[[], None] | None = None  # ends work that must come first
 
     @property
     def _store(self) -> "dist.Store":
-        return dist.PrefixStore(self._prefix, alive(self._world).get_group_store())
+        store = alive(self._world).get_group_store()
+        if self._purpose:  # A thread that waits on a connection blocks all others who use it.
+            if (key := ("store", self._prefix)) not in (cache := cache_for_world()):
+                cache[key] = store.clone()
+            store = cache[key]
+        return dist.PrefixStore(self._prefix, store)
 
     def check(self, header: Header, is_new_call: bool = True, flag: bool = False) -> list[bool]:
         """Raise on every rank unless all have this header. Return each one's `flag`."""
         if self._broken:
             raise RuntimeError(self._broken)
+        if is_new_call and self.before_each_call:
+            self.before_each_call()
         self._call += is_new_call
         notes = self._meet(_Note(self._call, self._progress, header.hash, flag))
         if any(note.hash != header.hash for note in notes):
-            raise _first_difference(self._exchange(header.fields))
+            raise first_difference(self._exchange(header.fields))
         self._agreed.add(header.hash)
         return [note.flag for note in notes]
 
@@ -84,6 +95,18 @@ class Agreement:
         """Every rank's value, which has to fit JSON."""
         self.check(Header({"operation": "setting up"}), is_new_call)
         return self._exchange(value)
+
+    def meet(self, note: dict[str, Any]) -> dict[int, dict[str, Any]]:
+        """Every rank's note, in one round of the store, for a protocol of the caller's own."""
+        notes = self._exchange(note)
+        for rank, other in notes.items():
+            if not isinstance(other, dict):  # It has given up waiting.
+                raise refusal(rank, *_Note(*other).fault or ("", "It is in another call."))
+        return notes
+
+    def is_awaited(self) -> bool:
+        """Whether a peer has come to the next meeting."""
+        return any(self._store.check([f"{self._round + 1}/{rank}"]) for rank in self._members)
 
     def refuse(self, error: BaseException, is_new_call: bool) -> None:
         """Tell the peers of an error, in place of the header that they wait for."""
@@ -139,8 +162,7 @@ class Agreement:
                 break
         for rank, note in notes.items():
             if note.fault:
-                kind, message = note.fault
-                raise _FAULTS.get(kind, RuntimeError)(f"Rank {rank} refused the call: {message}")
+                raise refusal(rank, *note.fault)
         if any(note.progress != ours.progress for note in notes.values()):
             self._broken = (
                 "A rank left an earlier call between two of its collectives, so the process group "
@@ -184,7 +206,11 @@ class Agreement:
             raise RuntimeError(message) from error
 
 
-def _first_difference(fields: dict[int, dict[str, str]]) -> ValueError:
+def refusal(rank: int, kind: str, message: str) -> Exception:
+    return _FAULTS.get(kind, RuntimeError)(f"Rank {rank} refused the call: {message}")
+
+
+def first_difference(fields: dict[int, dict[str, str]]) -> ValueError:
     for name in {name: None for of_rank in fields.values() for name in of_rank}:
         values = {rank: of_rank.get(name) for rank, of_rank in fields.items()}
         if len(set(values.values())) > 1:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..common.memory import is_capturing
 from ..common.named import BY_NAME, Named
-from .agreement import Header
+from .agreement import Agreement, Header
 from .mesh import Mesh
 from .replays import after_each_replay, before_each_replay
 from .same_input import check_same_input
@@ -28,6 +28,40 @@ _SAME_WEIGHTS = (
 IsShared = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # of a forward's arguments
 
 
+class WeightCheck:
+    """It compares a model's weights among ranks whenever any rank's have changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._watch: WeightWatch | None = None  # None until the weights are found to be the same
+        self._changes_in_a_row = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watch": None}
+
+    def warn_if_different(self, agreement: Agreement) -> None:
+        """They aren't refused yet, because DDP and FSDP may still send rank 0's to the others."""
+        if difference := self._compare(agreement, is_new_call=True):
+            message = f"Ranks have different weights, which a forward will refuse: {difference}."
+            warnings.warn(f"{message} {_SAME_WEIGHTS}", stacklevel=1)
+
+    def is_due(self) -> bool:
+        return not self._watch or self._watch.has_changed()
+
+    def settle(self, agreement: Agreement, changed: list[bool]) -> None:
+        """`changed` has each rank's `is_due`. It raises on every rank or on none."""
+        self._changes_in_a_row = streak = self._changes_in_a_row + 1 if all(changed) else 0
+        if self._watch and streak > _ALWAYS_COMPARED and streak % _THEN_ONE_IN:
+            self._watch = WeightWatch(self._model)
+        elif any(changed) and (difference := self._compare(agreement, is_new_call=False)):
+            raise ValueError(f"Ranks have different weights: {difference}. {_SAME_WEIGHTS}")
+
+    def _compare(self, agreement: Agreement, is_new_call: bool) -> str | None:
+        difference = difference_in_weights(self._model, agreement, is_new_call)
+        self._watch = None if difference else WeightWatch(self._model)
+        return difference
+
+
 class Lockstep(Named):
     """Build it on every rank. It changes nothing in the model."""
 
@@ -35,15 +69,9 @@ class Lockstep(Named):
         super().__init__()
         self._model, self._mesh = model, mesh
         self._settings: dict[str, Any] = {}
-        self._watch: WeightWatch | None = None  # None until the weights are found to be the same
-        self._changes_in_a_row = 0
-        # It isn't refused yet, because DDP and FSDP may still send rank 0's weights to the others.
-        if mesh.agreement and (difference := self._compare_weights(is_new_call=True)):
-            message = f"Ranks have different weights, which a forward will refuse: {difference}."
-            warnings.warn(f"{message} {_SAME_WEIGHTS}", stacklevel=1)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_watch": None}
+        self._weights = WeightCheck(model)
+        if mesh.agreement:
+            self._weights.warn_if_different(mesh.agreement)
 
     def attach(self, module: nn.Module, is_shared: IsShared | None = None) -> Any:
         """Watch for the end of the forward that calls `compare`, and return the hook's handle.
@@ -86,22 +114,9 @@ class Lockstep(Named):
         return check_same_input(self._mesh, tensors)
 
     def _begin(self, header: Header) -> None:
-        assert self._mesh.agreement
-        is_watched = self._watch is not None
-        changed = self._mesh.agreement.check(
-            header, flag=not self._watch or self._watch.has_changed()
-        )
-        self._changes_in_a_row = streak = self._changes_in_a_row + 1 if all(changed) else 0
-        if is_watched and streak > _ALWAYS_COMPARED and streak % _THEN_ONE_IN:
-            self._watch = WeightWatch(self._model)
-        elif any(changed) and (difference := self._compare_weights(is_new_call=False)):
-            raise ValueError(f"Ranks have different weights: {difference}. {_SAME_WEIGHTS}")
-
-    def _compare_weights(self, is_new_call: bool) -> str | None:
-        assert self._mesh.agreement
-        difference = difference_in_weights(self._model, self._mesh.agreement, is_new_call)
-        self._watch = None if difference else WeightWatch(self._model)
-        return difference
+        agreement = self._mesh.agreement
+        assert agreement
+        self._weights.settle(agreement, agreement.check(header, flag=self._weights.is_due()))
 
     def _end(
         self, is_shared: IsShared | None, module: nn.Module, args: Any, kwargs: Any, output: Any
