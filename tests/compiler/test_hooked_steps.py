@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from unittest import mock
 
 import pytest
@@ -21,7 +22,8 @@ from tests.support.graphs import graphs_on_a_cpu
 from tests.support.watching import watching_attention
 
 WAN, QWEN = "WanTransformer3DModel", "QwenImageTransformer2DModel"
-FLUX, FIRST_BLOCK = "FluxTransformer2DModel", "first_block_cache"
+FLUX = "FluxTransformer2DModel"
+PIXART, FIRST_BLOCK = "PixArtTransformer2DModel", "first_block_cache"
 
 
 @contextlib.contextmanager
@@ -34,9 +36,9 @@ def counting_graphs():
         return lambda *args: run.append(graph) or graph(*args)
 
     _compiled.cache_clear()
-    with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
-        with torch.no_grad():
-            yield made, run
+    noting = mock.patch("torch.compile", functools.partial(torch.compile, backend=backend))
+    with noting, torch.no_grad():
+        yield made, run
     _compiled.cache_clear()
     torch._dynamo.reset()
 
@@ -51,7 +53,7 @@ def untouched(name, cache, given):
 
 def in_every_order(config):
     results = []
-    with counting_graphs() as (made, run):
+    with counting_graphs() as (_, run):
         steps = [
             ringlet.compile,
             functools.partial(enable_cache, name=FIRST_BLOCK),
@@ -86,7 +88,7 @@ def test_a_cache_on_attention_is_not_compiled_again_for_each_step():
         counts = []
         output = caching.denoise(model, given, lambda: counts.append(len(made)))
     torch.testing.assert_close(output, expected, rtol=0, atol=1e-5)
-    assert counts[0] and counts[2] == counts[-1]  # once for each size of batch, for all blocks
+    assert counts[0] == 3 and counts[-1] == 6  # three parts of a block, for two sizes of batch
     assert any("attention" in str(graph.graph) for graph in run)
 
 
@@ -108,9 +110,9 @@ def guided_step(model, given, skip):
 
 @pytest.mark.parametrize("skip", ["feed-forward", "scores"])
 def test_hooks_that_come_and_go_are_not_compiled_again(skip):
-    model, given = build(QWEN), input_for(QWEN)
+    model, given = build(PIXART), input_for(PIXART)
     with counting_graphs() as (made, run):
-        expected, counts = guided_step(build(QWEN), given, skip), []
+        expected, counts = guided_step(build(PIXART), given, skip), []
         ringlet.set_attention_backend(model, "auto")
         ringlet.compile(model)
         for _ in range(4):
@@ -123,7 +125,7 @@ def test_hooks_that_come_and_go_are_not_compiled_again(skip):
 @torch.no_grad()
 @pytest.mark.parametrize("cache", list(filter(has_cache, [FIRST_BLOCK, "mag_cache"])))
 def test_blocks_are_replayed_beneath_a_cache_and_the_whole_step_after_it(cache, caplog):
-    """The cache keeps blocks' outputs, and attention reads a padding mask that no block is given."""
+    """The cache keeps blocks' outputs, and attention reads a mask that no block is given."""
     model, given = build(QWEN), input_for(QWEN)
     other = given | {"encoder_hidden_states_mask": given["encoder_hidden_states_mask"].flip(0)}
     ringlet.set_attention_backend(model, "reference")
@@ -134,7 +136,7 @@ def test_blocks_are_replayed_beneath_a_cache_and_the_whole_step_after_it(cache, 
             replays.clear()
             output = caching.denoise(model, each)
             torch.testing.assert_close(output, untouched(QWEN, cache, each), rtol=0, atol=1e-5)
-        first, second = dict.fromkeys(replays)
+        _, second = dict.fromkeys(replays)
         assert 1 < replays.count(second) < caching.STEPS
         graphs = [
             x
@@ -148,6 +150,29 @@ def test_blocks_are_replayed_beneath_a_cache_and_the_whole_step_after_it(cache, 
     torch.testing.assert_close(output, untouched(QWEN, None, given), rtol=0, atol=1e-5)
     assert len(replays) == caching.STEPS - 1 and len(set(replays)) == 1
     assert "without a CUDA graph" not in caplog.text
+
+
+@torch.no_grad()
+def replayed_in_parallel(config):
+    model = build(FLUX)
+    ringlet.enable_parallelism(model, config)
+    ringlet.compile(model)
+    enable_cache(model, FIRST_BLOCK)
+    with graphs_on_a_cpu() as replays, mock.patch.dict(os.environ, NCCL_GRAPH_REGISTER="0"):
+        outputs = [caching.denoise(model, unmasked(text)) for text in (7, 6)]
+    return outputs, len(set(replays))
+
+
+def unmasked(text):
+    return input_for(FLUX, text=text) | {"joint_attention_kwargs": None}
+
+
+def test_a_blocks_graph_holds_its_collectives_and_knows_the_whole_length(ranks):
+    """Rank 0 has three tokens of either text."""
+    expected = [untouched(FLUX, FIRST_BLOCK, unmasked(text)) for text in (7, 6)]
+    for outputs, graphs in ranks(2).run(replayed_in_parallel, Config(1, 2)):
+        torch.testing.assert_close(outputs, expected, rtol=0, atol=1e-5)
+        assert graphs == 2 * 4
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from diffusers.models.transformers import transformer_flux
 import ringlet
 from ringlet.diffusers import ContextParallelConfig as Config
 from ringlet.diffusers import plan_for
+from tests.support.caching import has_cache
 from tests.support.denoisers import build, input_for
 from tests.sweeps import diffusers_features as sweep
 
@@ -350,9 +351,14 @@ def test_a_peft_method_that_mixes_tokens_is_refused_and_changes_nothing(ranks):
         ("PerturbedAttentionGuidance", "matches"),
         ("PerturbedAttentionGuidance on PixArt", "matches"),
         ("TaylorSeer", "matches"),
-        ("blurred queries", "refused"),
-        ("AutoGuidance with dropout", "refused"),
-        ("AutoGuidance", "matches"),  # as that refusal advises
+        pytest.param(
+            "text K/V cache",
+            "matches",
+            marks=pytest.mark.skipif(not has_cache("text_kv_cache"), reason="diffusers lacks it"),
+        ),
+        ("blurred queries", "matches"),
+        ("AutoGuidance with dropout", "matches"),
+        ("AutoGuidance", "matches"),
     ],
 )
 def test_a_sample_of_the_sweep(ranks, recipe, in_parallel):

@@ -1,9 +1,10 @@
-"""A stand-in for CUDA graphs on a CPU. As they do, it replays kernels on fixed memory, no Python."""
+"""A stand-in for CUDA graphs on a CPU. It replays kernels on fixed memory, and no Python."""
 
 import contextlib
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -29,7 +30,9 @@ class Recording(TorchDispatchMode):
         for function, args, kwargs, result in self._calls:
             fresh = function(*args, **kwargs)
             for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
-                if isinstance(new, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                if isinstance(new, torch.ScriptObject):
+                    dist.Work.unbox(new).wait()
+                elif isinstance(new, torch.Tensor) and new.data_ptr() != old.data_ptr():
                     old.copy_(new)
 
 

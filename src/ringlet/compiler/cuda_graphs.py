@@ -20,6 +20,7 @@ from ..dispatch.default_backend import default_backend
 from ..dispatch.sdpa_watchers import watchers
 from ..parallel.lockstep import is_parallel
 from ..parallel.replays import recording_host_steps
+from ..parallel.same_weights import has_sharded_weights
 from .forwards import has_own_forward
 from .snapshot import Snapshot
 
@@ -54,7 +55,7 @@ class Replayer:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree_flatten((args, kwargs))
-        if reason := _why_not_this_call(leaves):
+        if reason := why_not_these_weights(self._model) or _why_not_this_call(leaves):
             self._say(f"runs without a CUDA graph: {reason}")
             return self._run(*args, **kwargs)
         key = _signature(leaves, structure)
@@ -158,6 +159,11 @@ def _capturing(device: torch.device, pool: Any) -> Iterator[torch.cuda.CUDAGraph
 def _stream_on(device: torch.device) -> torch.cuda.Stream:
     """torch's own stream for captures stays on the first GPU, and records nothing on another."""
     return torch.cuda.Stream(device)
+
+
+def why_not_these_weights(model: nn.Module) -> str | None:
+    """They are gathered into new memory in each forward."""
+    return "its weights are sharded" if has_sharded_weights(model) else None
 
 
 def _why_not_this_call(leaves: list[Any]) -> str | None:

@@ -4,8 +4,8 @@ Note [Beneath the hooks]
 A cache decides on the host which blocks run, so its step can't be one CUDA graph. The hooks run as
 Python, and each block is replayed from a graph of its own beneath them. Hooks keep the blocks'
 results for later steps, so a replay returns copies. That lets all blocks share their graphs' input
-and output buffers, and one pool of memory. A cache inside a block, on its attention, would have
-Dynamo compile again for each value of its counters, so it is kept out of the trace.
+and output buffers, and one pool of memory. A hook inside a block, as on its attention, is kept out
+of the trace. Dynamo would compile again for each new hook, and for each value of its counters.
 
 All this is put in place for one call at a time, because guiders change the hooks in every step.
 """
@@ -14,13 +14,20 @@ import contextlib
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from .cuda_graphs import Around, Graph, Replayer, why_not_collectives, why_not_modules
+from .cuda_graphs import (
+    Around,
+    Graph,
+    Replayer,
+    why_not_collectives,
+    why_not_modules,
+    why_not_these_weights,
+)
 from .forwards import blocks_of, model_hooks_on, place_of_own_forward
 
 Forward = Callable[..., Any]
@@ -39,6 +46,7 @@ class StepReplayer(Replayer):
         tables: Tables | None,
     ) -> None:
         self._compiled, self.tables = compiled, tables
+        self._untraced: dict[nn.Module, _Untraced] = {}
         # Every call looks for hooks, so only where caches and guiders put them.
         self._parts = {
             block: [x for x in block.modules() if x is not block and x._modules]
@@ -65,27 +73,35 @@ class StepReplayer(Replayer):
             return self._run(*args, **kwargs)
 
     def _replacements(self, hooked: set[nn.Module]) -> Iterator[tuple[dict[str, Any], str, Any]]:
-        homes = [type(hook).__module__ for hook in model_hooks_on(self._model)]
-        offloads = "_hf_hook" in vars(self._model) or any("offloading" in x for x in homes)
-        if offloads or self.tables is None:
-            self._say("runs without a CUDA graph: its blocks are wrapped, as for offloading")
+        if reason := self._why_not_by_blocks():
+            self._say(f"runs without a CUDA graph: {reason}")
         for block, inside in self._parts.items():
             if inside := [x for x in inside if x in hooked]:
                 self._say("runs some blocks without a CUDA graph: there are hooks inside them")
                 for module in inside:
-                    yield from self._untraced_caches(module)
-            elif self.tables and not offloads and block in self._attending:
+                    yield from self._untraced_hooks(module)
+            elif not reason and block in self._attending:
                 place = place_of_own_forward(block)
                 if place and place[1] in place[0]:  # Otherwise it isn't compiled.
                     yield *place, self._replayer_of(block)
 
-    def _untraced_caches(self, module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    def _why_not_by_blocks(self) -> str | None:
+        homes = [type(hook).__module__ for hook in model_hooks_on(self._model)]
+        if "_hf_hook" in vars(self._model) or any("offloading" in home for home in homes):
+            return "its weights are offloaded"
+        return why_not_these_weights(self._model) if self.tables else "its blocks have hooks"
+
+    def _untraced_hooks(self, module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
         hooks = [x for x in model_hooks_on(module) if type(x).__module__.startswith("diffusers.")]
-        links = [vars(hook.fn_ref) for hook in hooks if hook._is_stateful]
-        for link in links:
-            yield link, "forward", _Untraced(link["forward"])
-        if links and (place := place_of_own_forward(module)) and place[1] == "original_forward":
-            yield *place, self._compiled_forward(module)
+        is_cached = any(hook._is_stateful for hook in hooks)
+        is_skipped = any(type(hook).__module__.endswith(".layer_skip") for hook in hooks)
+        # Ringlet's guards would take a user's own layer for one of Ringlet's, and not try it.
+        if (is_cached or is_skipped) and type(module).__module__.startswith("diffusers."):
+            untraced = self._untraced.setdefault(module, _Untraced())
+            untraced.forward = module.forward
+            yield vars(module), "forward", untraced.call
+            if is_cached and (place := place_of_own_forward(module)):
+                yield *place, self._compiled_forward(module)
 
     def _compiled_forward(self, module: nn.Module) -> Forward:
         return types.MethodType(self._compiled(type(module).forward), module)
@@ -98,11 +114,13 @@ class StepReplayer(Replayer):
         return self._blocks[block]
 
 
-class _Untraced(NamedTuple):
+class _Untraced:
+    """One trace serves this method of every instance. A hook's wrapper would need its own."""
+
     forward: Forward
 
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
 

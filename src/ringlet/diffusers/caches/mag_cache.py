@@ -34,8 +34,9 @@ class MagCache(BlockCacheAdapter):
 
     def _check_lengths(self, state: Any) -> None:
         """diffusers would add the residual to whichever tokens it fits."""
-        if (lengths := self.shards.lengths(with_text=False)) != state.ringlet_lengths:
+        kept, lengths = vars(state).get("ringlet_lengths"), self.shards.lengths(with_text=False)
+        if lengths != kept:
             raise ValueError(
-                f"MagCache has a residual for {state.ringlet_lengths} tokens, and this call has "
+                f"MagCache has a residual for {kept} tokens, and this call has "
                 f"{lengths}. Between requests, call the model's `disable_cache` and `enable_cache`."
             )

@@ -65,7 +65,7 @@ class SeaCache(BlockCacheAdapter):
         now = self.shards.lengths(with_text=False), self.shards.lengths(with_text=True)
         kept = vars(state).get("ringlet_lengths", [])[-len(state.history) :]
         if state.history and not state.gate_should_compute:
-            if kept[-1] == now and all(lengths[0] == now[0] for lengths in kept):
+            if kept[-1:] == [now] and all(lengths[0] == now[0] for lengths in kept):
                 return
             state.history = []
         state.ringlet_lengths = [*kept[-1:], now]

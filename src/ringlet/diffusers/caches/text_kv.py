@@ -1,10 +1,13 @@
 """The text K/V cache, which keeps each text token's own key and value."""
 
+from ..hook_adapter import HookAdapter
 from ..plans.model_plan import Address
-from .cache_adapter import NO_CACHE, CacheAdapter
+from .cache_adapter import NO_CACHE
 
 
-class TextKVCache(CacheAdapter):
+class TextKVCache(HookAdapter):
+    """It spares no collective, so the ranks needn't agree on anything."""
+
     def why_not(self) -> str | None:
         splits = [Address.parse(text) for table in self.host.plan.split.values() for text in table]
         if any(x[:2] == ("", "encoder_hidden_states") for x in splits):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...compiler.forwards import blocks_of, has_own_forward
 from ...parallel.mesh import Mesh
+from ...parallel.same_weights import has_sharded_weights
 from ..model_hooks import hooks_of
 
 _NORMS = {  # Each computes `linear(silu(temb))`.
@@ -29,7 +30,7 @@ def shared_modulation(model: nn.Module) -> Iterator[None]:
     hooks = hooks_of(model)
     with contextlib.ExitStack() as undo:
         is_shared = hooks and not hooks.fallback and hooks.streams.mesh.size > 1
-        if hooks and is_shared and not torch.is_grad_enabled():
+        if hooks and is_shared and not (torch.is_grad_enabled() or has_sharded_weights(model)):
             modulation = _Modulation(model, hooks.streams.mesh)
             for block in modulation.norms:
                 undo.enter_context(
