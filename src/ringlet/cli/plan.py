@@ -9,30 +9,19 @@ from rich.table import Table
 from typer import Argument, Option
 
 from ..parallel.cost import Choice, Work, cheapest, choices, cost_of
+from ..parallel.generation import Degrees, Generation, degrees_for, fastest, seconds_of
 from ..parallel.speeds import Topology
 from ..parallel.topology import measure_topology
 from .bench.workloads import parse
 from .devices import join_ranks, take_device
-
-_FLUX = Work(heads=24, kv_heads=24, head_size=128, tokens=4608, layers=57, parameters=6.5e9)
-MODELS = {
-    "flux-1024": _FLUX,
-    "flux-2048": replace(_FLUX, tokens=16896),
-    "wan-480p": Work(
-        heads=12, kv_heads=12, head_size=128, tokens=32760, layers=30, parameters=1.3e9
-    ),
-    "hunyuan-720p": replace(_FLUX, tokens=119056, layers=60, parameters=6.8e9),
-    "llama-8b-128k": Work(
-        heads=32, kv_heads=8, head_size=128, tokens=131072, causal=True, layers=32, parameters=7e9
-    ),
-}
+from .known_jobs import GENERATIONS, STEPS
 
 
 def plan(
     shape: Annotated[
         str,
         Argument(
-            help=f"A model's step ({', '.join(MODELS)}), or one attention as batch x heads x "
+            help=f"A model's step ({', '.join(STEPS)}), or one attention as batch x heads x "
             "tokens x head size. Heads may be 32:8."
         ),
     ] = "flux-1024",
@@ -44,12 +33,20 @@ def plan(
     node_size: Annotated[int | None, Option(min=1, help="GPUs in a node.")] = None,
     inside_node: Annotated[float | None, Option(min=0.001, help="GB/s that a GPU sends.")] = None,
     between_nodes: Annotated[float | None, Option(min=0.001, help="The same.")] = None,
+    generation: Annotated[
+        bool, Option("--generation", help="A whole one: text, steps with guidance, and the VAE.")
+    ] = False,
+    steps: Annotated[int | None, Option(min=1, help="Of the generation.")] = None,
 ) -> None:
     """Project the cost of each choice of degrees. Under torchrun, the links are measured."""
     work = _work(shape)
     work = replace(
         work, causal=causal or work.causal, window=work.window if window is None else window
     )
+    if generation and shape not in GENERATIONS:
+        raise ValueError(f"With --generation, SHAPE is {shape!r}. Give {', '.join(GENERATIONS)}.")
+    if steps and not generation:
+        raise ValueError(f"--steps is {steps}, which is for a generation. Add --generation.")
     topology, sources = Topology(), dict.fromkeys(("inside_node", "between_nodes"), "assumed")
     if dist.is_torchelastic_launched():
         join_ranks(take_device())
@@ -73,9 +70,39 @@ def plan(
         f"A projection for H100s in bf16, {topology.node_size} to a node. A GPU sends "
         f"{topology.inside_node / 1e9:.3g} GB/s inside its node ({sources['inside_node']}) and "
         f"{topology.between_nodes / 1e9:.3g} GB/s to another ({sources['between_nodes']}). "
-        "Compute, bytes and memory are the busiest rank's, in one layer's attention. "
         "* is what auto() picks."
     )
+    gpus = gpus or [1, 2, 4, 8, 16, 32, 64]
+    if generation:
+        job = replace(GENERATIONS[shape], branch=work, steps=steps or GENERATIONS[shape].steps)
+        console.print(
+            f"{job.steps} steps of {job.branches} branch(es), with the VAE shared, in ms."
+        )
+        console.print(_generation_table(job, gpus, topology))
+    else:
+        console.print("Compute, bytes and memory are the busiest rank's, in one layer's attention.")
+        console.print(_step_table(work, gpus, topology))
+
+
+def _generation_table(job: Generation, gpus: list[int], topology: Topology) -> Table:
+    table = Table(box=None)
+    for heading in ("GPUs", "cfg", "ring", "Ulysses", "text", "steps", "VAE", "all", "gain"):
+        table.add_column(heading, justify="right")
+    alone = sum(seconds_of(job, Degrees(1, 1, 1), topology))
+    for ranks in gpus:
+        best = fastest(job, ranks, topology)
+        for degrees in degrees_for(job, ranks):
+            parts = seconds_of(job, degrees, topology)
+            table.add_row(
+                f"{'* ' * (degrees == best)}{ranks}",
+                *map(str, degrees),
+                *(f"{seconds * 1e3:,.0f}" for seconds in (*parts, sum(parts))),
+                f"{alone / sum(parts):.2f}",
+            )
+    return table
+
+
+def _step_table(work: Work, gpus: list[int], topology: Topology) -> Table:
     table = Table(box=None)
     for heading in (
         "GPUs",
@@ -90,7 +117,7 @@ def plan(
     ):
         table.add_column(heading, justify="right")
     alone = cost_of(work, Choice(1, 1), topology).seconds
-    for ranks in gpus or (1, 2, 4, 8, 16, 32, 64):
+    for ranks in gpus:
         best = cheapest(work, ranks, topology)
         for choice in choices(ranks):
             cost = cost_of(work, choice, topology)
@@ -105,18 +132,18 @@ def plan(
                 f"{cost.seconds * 1e3:,.2f}",
                 f"{alone / cost.seconds:.2f}",
             )
-    console.print(table)
+    return table
 
 
 def _work(shape: str) -> Work:
-    if shape in MODELS:
-        return MODELS[shape]
+    if shape in STEPS:
+        return STEPS[shape]
     try:
         [workload] = parse(shape).values()
     except ValueError:
         workload = None
     if workload is None or workload.queries or workload.sequences:
-        raise ValueError(f"SHAPE is {shape!r}. Give {', '.join(MODELS)}, or one as 1x24x4608x128.")
+        raise ValueError(f"SHAPE is {shape!r}. Give {', '.join(STEPS)}, or one as 1x24x4608x128.")
     batch, heads, tokens, head_size = workload.shape
     return Work(
         heads=heads,

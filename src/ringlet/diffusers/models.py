@@ -12,11 +12,13 @@ from ..compiler import compile_model
 from ..parallel.config import ParallelConfig
 from ..parallel.mesh import SINGLE_DEVICE, Mesh, flat_mesh_for, mesh_for
 from . import guidance, internals, sharded_weights, vae
+from .caches import reset_caches, step_tables
 from .components import controlnets, denoisers, is_vae, text_encoders, vaes
 from .cp_plan import from_cp_plan, own_cp_plan
 from .dispatch import QUANTIZED, member_for
 from .fallback import fallback_plan
 from .flux.modulation import shared_modulation
+from .host_work import convert_output_on_device, replay_text_encoder
 from .model_hooks import ModelHooks, hooks_of
 from .plans import built_in_plan
 from .plans.model_plan import ModelPlan
@@ -42,22 +44,23 @@ def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) ->
     for hooks in all_hooks:
         if hooks.attached and mesh.size > 1:
             hooks.attached.check_adapters()
+    everyone = flat_mesh_for(config) if config.shard_weights or config.parallel_vae else mesh
+    if config.shard_weights:
+        sharded_weights.compare(stored, everyone)
 
-    for hooks in all_hooks:  # Hooks and FSDP both change classes, so they come off in reverse.
+    for hooks in all_hooks:
         guidance.remove(hooks.model)
         if previous := hooks_of(hooks.model):
             hooks.member = previous.member
             previous.remove()
     for model in stored:
-        sharded_weights.unshard(model)
-        if config.shard_weights:
-            sharded_weights.shard(model, flat_mesh_for(config))
+        sharded_weights.shard(model, everyone if config.shard_weights else SINGLE_DEVICE)
     for hooks in all_hooks:
         hooks.install(mesh, hooks.member)
     if config.cfg_degree > 1:
         guidance.install(models, config)
     for model in vaes(target):
-        vae.share(model, flat_mesh_for(config) if config.parallel_vae else SINGLE_DEVICE)
+        vae.share(model, everyone if config.parallel_vae else SINGLE_DEVICE)
     if config.parallel_vae and not vaes(target):
         _log.warning(
             f"parallel_vae is True, but a {type(target).__name__} has no VAE. Pass the whole "
@@ -96,6 +99,7 @@ def disable_parallelism(target: Any) -> None:
         hooks = hooks_of(model)
         if hooks and hooks.parallel:
             hooks.remove()
+            reset_caches(model)  # Their state is made of shards.
             if hooks.member:
                 _on_one_device(model).install(SINGLE_DEVICE, hooks.member)
     for model in (*denoisers(target), *text_encoders(target)):
@@ -123,8 +127,19 @@ def set_attention_backend(target: Any, name: str, quantize: bool | str = False) 
 
 
 def compile(target: Any) -> None:
-    for model in denoisers(target):
-        compile_model(model, any_length=False, around=shared_modulation, rewrites=_REWRITES)
+    for model in () if vae.is_shared(target) else denoisers(target):
+        compile_model(
+            model,
+            any_length=False,
+            around=shared_modulation,
+            rewrites=_REWRITES,
+            tables=step_tables,
+        )
+    for model in vaes(target):
+        vae.replay(model)
+    for model in text_encoders(target):
+        replay_text_encoder(model)
+    convert_output_on_device(target)
 
 
 def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:
@@ -134,8 +149,12 @@ def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | Non
 
 @contextlib.contextmanager
 def _without_parallelism(hooks: ModelHooks) -> Iterator[None]:
-    with guidance.removed(hooks.model), hooks.removed():
-        yield
+    reset_caches(hooks.model)
+    try:
+        with guidance.removed(hooks.model), hooks.removed():
+            yield
+    finally:
+        reset_caches(hooks.model)
 
 
 def is_quantized(model: nn.Module) -> bool:

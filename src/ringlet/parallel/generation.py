@@ -37,7 +37,7 @@ class Seconds(NamedTuple):
     vae: float
 
 
-# `ringlet.models` puts here the function that reads a pipeline, which this package knows nothing of.
+# This package knows nothing of pipelines. `ringlet.models` adds the function that reads one.
 describers: list[Callable[[Any, dict[str, Any]], Generation]] = []
 
 

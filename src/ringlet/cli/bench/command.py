@@ -22,7 +22,7 @@ from .baselines import Implementation, in_fp8, installed_peers, ringlet_on
 from .chart import check_chart, draw_chart
 from .decoders import DECODERS, STOCK, measure_decoder
 from .measure import measure
-from .scaling import Point, check_point, degrees_to_measure, measure_point
+from .scaling import Point, check_point, degrees_of_job, degrees_to_measure, measure_point
 from .workloads import EAGER, PRESETS, Workload, parse
 
 _ON_CPU = "1x4x1024x64"  # A preset would take hours there.
@@ -37,7 +37,13 @@ _COLUMNS = {
 _SCALING_COLUMNS = {
     "ms": ("ms", ".2f"),
     "over_ringlet": ("over Ringlet's", ".2f"),
-    "difference": ("from the first", ".1e"),
+}
+_JOB_COLUMNS = {
+    "step": _SCALING_COLUMNS | {"difference": ("from the first", ".1e")},
+    "vae": _SCALING_COLUMNS | {"memory_mib": ("MiB", ".0f")},
+    "generation": _SCALING_COLUMNS
+    | {f"{part.lower()}_ms": (part, ".1f") for part in ("text", "steps", "VAE", "output")}
+    | {"first_call_s": ("first call, s", ".1f")},
 }
 
 
@@ -80,6 +86,16 @@ def bench(
             "or of llama-1b or llama-tiny beside sdpa.",
         ),
     ] = False,
+    generation: Annotated[
+        bool,
+        Option(
+            "--generation",
+            help="Time a whole pipeline, with its text encoders and VAE: flux-1024, flux-2048, "
+            "wan-480p, wan-720p or tiny.",
+        ),
+    ] = False,
+    vae: Annotated[bool, Option("--vae", help="Time that pipeline's decoding alone.")] = False,
+    cfg: Annotated[int | None, Option(min=1, help="A generation's cfg_degree.")] = None,
     layers: Annotated[int | None, Option(min=1, help="Cut the model's lists of blocks.")] = None,
     ring: Annotated[list[int] | None, Option(min=1, help="A degree; may be repeated.")] = None,
     ulysses: Annotated[
@@ -103,6 +119,10 @@ def bench(
             raise ValueError(f"{name} {file} isn't in an existing folder. Create the folder first.")
     if chart:
         check_chart(chart)
+    jobs = [name for name, given in {"generation": generation, "vae": vae}.items() if given]
+    model = model or bool(jobs)
+    if cfg and not generation:
+        raise ValueError(f"--cfg is {cfg}, which is for a whole generation. Add --generation.")
     if layers and not model:
         raise ValueError(f"--layers is {layers}, which is for a model. Add --model.")
 
@@ -114,23 +134,28 @@ def bench(
         if given := [f"--{name}" for name, value in unused.items() if value]:
             raise ValueError(f"{given[0]} doesn't go with a model or degrees. Leave it out.")
         shapes = shapes or (["flux-1024"] if on_gpu else ["tiny" if model else _ON_CPU])
-        decoders = [shape for shape in shapes if model and shape in DECODERS]
+        decoders = [shape for shape in shapes if model and shape in DECODERS and not jobs]
         if decoders and (ring or ulysses or quantize):
             raise ValueError(
                 f"{decoders[0]} is timed on one device, exactly. Leave out degrees and --quantize."
             )
         settings = causal, quantize, layers, backends[0], dtype.value, rounds
         points = [
-            Point._make([shape, model, *degrees, *settings])
+            Point._make([shape, model, *degrees, *settings, "step", 1])
             for shape in shapes
-            if shape not in decoders
+            if shape not in decoders and not jobs
             for degrees in degrees_to_measure(ring or [], ulysses or [])
+        ]
+        points += [
+            Point._make([shape, model, *degrees, *settings, job, branches])
+            for shape, job in itertools.product(shapes, jobs)
+            for branches, *degrees in degrees_of_job(shape, cfg, ring or [], ulysses or [])
         ]
         for point in points:
             check_point(point)
         shared = device, getattr(torch, dtype.value), layers, backends[0], rounds
         of_decoders = (each for name in decoders for each in measure_decoder(name, *shared))
-        peer_names = {"diffusers", STOCK}
+        peer_names = {"diffusers", "diffusers on one device", STOCK}
         measured = _show_steps(console, itertools.chain(of_decoders, map(measure_point, points)))
     else:
         chosen = {flag: given for flag, given in flags.items() if given}
@@ -164,7 +189,12 @@ def bench(
 
 def _show_steps(console: Console, measurements: Iterator[Any]) -> Iterator[dict[str, Any]]:
     for measured in filter(None, measurements):
-        _show(console, measured["name"], measured["results"], _SCALING_COLUMNS)
+        _show(
+            console,
+            measured["name"],
+            measured["results"],
+            _JOB_COLUMNS[measured.get("job", "step")],
+        )
         yield measured
     if dist.is_initialized():
         dist.destroy_process_group()

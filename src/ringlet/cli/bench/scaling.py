@@ -19,18 +19,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import ContextParallelConfig, Sharding, attention
-from ...parallel.mesh import mesh_for
+from ... import ContextParallelConfig, ParallelConfig, Sharding, attention
+from ...parallel.generation import fastest
+from ...parallel.mesh import flat_mesh_for
 from ...parallel.placement import balanced_order
+from ...parallel.speeds import Topology
 from ..devices import accelerators, join_ranks, take_device
 from ..failure import one_line
+from ..known_jobs import GENERATIONS
 from .decoders import DECODERS
 from .fake_communication import one_rank_of
-from .wall_time import race
+from .wall_time import ALONE, OURS, race
 from .workloads import Workload, parse
 
 Step = Callable[[], Tensor]
-OURS, ALONE = "Ringlet", "Ringlet on one device"
+_TITLES = {"step": "one step", "generation": "a whole generation", "vae": "the VAE's decoding"}
 
 
 class Point(NamedTuple):
@@ -46,10 +49,12 @@ class Point(NamedTuple):
     backend: str
     dtype: str
     rounds: int
+    job: str = "step"  # or "generation", or "vae"
+    cfg: int = 1
 
     @property
     def ranks(self) -> int:
-        return self.ring * self.ulysses
+        return self.cfg * self.ring * self.ulysses
 
 
 def degrees_to_measure(rings: list[int], ulysses: list[int]) -> list[tuple[int, int]]:
@@ -66,6 +71,21 @@ def degrees_to_measure(rings: list[int], ulysses: list[int]) -> list[tuple[int, 
     return pairs
 
 
+def degrees_of_job(shape: str, cfg: int | None, rings: list[int], ulysses: list[int]) -> Any:
+    """As (cfg, ring, Ulysses). By default, what is projected fastest for the world, or for 8."""
+    world = int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else None
+    if not (cfg or rings or ulysses) and shape in GENERATIONS:
+        return [fastest(GENERATIONS[shape], world or 8, Topology())]
+    rest = 1 if rings else max((world or 8) // (cfg or 1), 1)
+    degrees = list(itertools.product([cfg or 1], rings or [1], ulysses or [rest]))
+    if world and any(math.prod(each) != world for each in degrees):
+        raise ValueError(
+            f"--cfg is {cfg}, --ring is {rings} and --ulysses is {ulysses}, but torchrun started "
+            f"{world} ranks. Choose degrees whose product is {world}."
+        )
+    return degrees
+
+
 def check_point(point: Point) -> None:
     if not point.is_model:
         _workload(point)
@@ -73,7 +93,14 @@ def check_point(point: Point) -> None:
     from ...diffusers import internals  # noqa: F401  It says what to install.
     from .models import MODELS
 
-    if point.shape not in MODELS:
+    if point.job != "step":
+        from .pipelines import JOBS
+
+        if point.shape not in JOBS:
+            raise ValueError(
+                f"With --{point.job}, SHAPE is {point.shape!r}. Choose from {[*JOBS]}."
+            )
+    elif point.shape not in MODELS:
         known = [*MODELS, *DECODERS]
         raise ValueError(f"With --model, SHAPE is {point.shape!r}. Choose from {known}.")
 
@@ -91,7 +118,8 @@ def measure_point(point: Point) -> dict[str, Any] | None:
     launched = dist.is_torchelastic_launched()
     if not launched and 1 < point.ranks <= accelerators():
         return _launch(point)
-    config, device = ContextParallelConfig(point.ring, point.ulysses), take_device()
+    context, device = ContextParallelConfig(point.ring, point.ulysses), take_device()
+    config = ParallelConfig(context, point.cfg, parallel_vae=point.job != "step")
     is_faked = point.ranks > 1 and not launched
     if launched and not dist.is_initialized():
         join_ranks(device)
@@ -102,18 +130,21 @@ def measure_point(point: Point) -> dict[str, Any] | None:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        entrants = (_steps if point.is_model else _attentions)(point, config, device)
-        steps, results = _warm_up(entrants, compares=not is_faked)
-        seconds = _race(steps, config, device, point.rounds)
-        del entrants, steps
+        slowest = functools.partial(_slowest, config, device)
+        if point.job == "step":
+            results = _measure_step(point, context, device, slowest, compares=not is_faked)
+        else:
+            results = _measure_job(point, config, device, slowest)
         gc.collect()  # A model and its hooks refer to each other, and the next needs the memory.
-    for name, own in seconds.items():
-        results[name] |= {"ms": 1e3 * own, "over_ringlet": own / seconds[OURS]}
+    for name, result in results.items():
+        result["name"] = name
+        if result["ms"] is not None:
+            result["over_ringlet"] = result["ms"] / results[OURS]["ms"]
     if launched and dist.get_rank():
         return None
-    degrees = {"ring": point.ring, "Ulysses": point.ulysses}
+    degrees = {"cfg": point.cfg, "ring": point.ring, "Ulysses": point.ulysses}
     place = " x ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one device"
-    parts = [point.shape, "one step" if point.is_model else "attention"]
+    parts = [point.shape, _TITLES[point.job] if point.is_model else "attention"]
     parts += ["causal"] * point.causal + [f"{point.layers} layers"] * bool(point.layers)
     parts.append(f"one rank of {place}, wire time excluded" if is_faked else place)
     title = {"name": ", ".join(parts), **point._asdict(), "wireless": is_faked}
@@ -190,15 +221,28 @@ def _warm_up(
     return ready, results
 
 
-def _race(
-    steps: dict[str, Any], config: ContextParallelConfig, device: torch.device, rounds: int
-) -> dict[str, float]:
+def _measure_step(
+    point: Point, config: ContextParallelConfig, device: torch.device, slowest: Any, compares: bool
+) -> dict[str, dict[str, Any]]:
+    entrants = (_steps if point.is_model else _attentions)(point, config, device)
+    steps, results = _warm_up(entrants, compares)
+    for name, seconds in race(dict(steps), device, point.rounds, slowest).items():
+        results[name]["ms"] = 1e3 * seconds
+    return results
+
+
+def _measure_job(point: Point, *setting: Any) -> dict[str, dict[str, Any]]:
+    import diffusers
+
+    from .generation import measure_generation, measure_vae
+
+    diffusers.utils.logging.set_verbosity_error()
+    return (measure_vae if point.job == "vae" else measure_generation)(point, *setting)
+
+
+def _slowest(config: ParallelConfig, device: torch.device, seconds: float) -> float:
     """Among real ranks, each time is the slowest's."""
-
-    def slowest(seconds: float) -> float:
-        return mesh_for(config).gather_all(torch.tensor([seconds], device=device)).max().item()
-
-    return race(steps, device, rounds, slowest)
+    return flat_mesh_for(config).gather_all(torch.tensor([seconds], device=device)).max().item()
 
 
 if __name__ == "__main__":  # one of the ranks that `_launch` starts

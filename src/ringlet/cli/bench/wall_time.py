@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+OURS, ALONE = "Ringlet", "Ringlet on one device"  # entrants
 _SECONDS_IN_A_ROUND = 0.25
 
 

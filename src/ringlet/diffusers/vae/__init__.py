@@ -1,12 +1,14 @@
 """An exact parallel VAE: each rank encodes or decodes a run of the picture's rows."""
 
+import contextlib
 import functools
 from typing import Any
 
+from ...compiler.cuda_graphs import Replayer
 from ...parallel.mesh import Mesh
-from .shared_call import SharedCall
+from .shared_call import SharedVaeCall
 
-_CALLS = "_ringlet_shared_calls"
+_CALLS, _REPLAYS = "_ringlet_shared_calls", "_ringlet_replays"
 
 
 def share(vae: Any, mesh: Mesh) -> None:
@@ -15,12 +17,14 @@ def share(vae: Any, mesh: Mesh) -> None:
     if mesh.size == 1:
         return
     methods = [x for x in ("encode", "decode") if hasattr(vae, x) and hasattr(vae, f"{x}r")]
-    vars(vae)[_CALLS] = calls = [SharedCall(vae, method, mesh) for method in methods]
+    vars(vae)[_CALLS] = calls = [SharedVaeCall(vae, method, mesh) for method in methods]
     for call in calls:
         wrapper = functools.update_wrapper(functools.partial(call), call.own, updated=())
         setattr(vae, call.method, wrapper)
         if reason := call.coder.review(False)[0]:
             call.coder.say_whole(reason)
+    if _REPLAYS in vars(vae):
+        replay(vae)
 
 
 def unshare(vae: Any) -> None:
@@ -34,5 +38,16 @@ def unshare(vae: Any) -> None:
                 setattr(vae, call.method, call.own)
 
 
-def shared_calls(vae: Any) -> list[SharedCall]:
-    return vars(vae).get(_CALLS, [])
+def replay(vae: Any) -> None:
+    """Replay `decode` from a CUDA graph whenever it is shared, as a rank then waits for Python.
+
+    Inductor would gain a tenth more on video, for a minute's compiling at each size.
+    """
+    vars(vae)[_REPLAYS] = True
+    for call in vars(vae).get(_CALLS, ()):
+        if call.method == "decode" and call._compiled_call_impl is None:
+            call._compiled_call_impl = Replayer(call, contextlib.nullcontext)
+
+
+def is_shared(vae: Any) -> bool:
+    return _CALLS in vars(vae)

@@ -1,5 +1,6 @@
 """The layers that are right on a shard of rows, and how finely an encoder or a decoder divides."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ def review(name: str, coder: nn.Module) -> Review:
 
 def _layers(path: str, layer: Any, padded: int) -> Iterator[tuple[str, Any, int]]:
     """Each with the rows of padding that its input has."""
-    yield path, layer, padded + sum(getattr(layer, "_padding", ())[2:4])
+    yield path, layer, padded + sum(vars(layer).get("_padding", ())[2:4])
     padded += _pads_for_children(layer)
     for name, child in layer.named_children():
         yield from _layers(f"{path}.{name}", child, 0 if name == "lora_B" else padded)
@@ -96,7 +97,7 @@ def _pads_for_children(layer: Any) -> int:
         return 1
     if kind == "CogVideoXCausalConv3d" and layer.pad_mode != "replicate":
         return 0
-    return sum(getattr(layer, "time_causal_padding", ())[2:4])
+    return sum(vars(layer).get("time_causal_padding", ())[2:4])
 
 
 def _why_not(layer: Any, padded: int) -> str | None:
@@ -104,9 +105,9 @@ def _why_not(layer: Any, padded: int) -> str | None:
     is_lora = kind.__module__ == "peft.tuners.lora.layer" and not vars(layer).get("lora_variant")
     if not (kind in _TORCH or is_lora or _is_stock(kind, _DIFFUSERS)):
         return f"is a {kind.__name__}, which Ringlet doesn't know to be right on a shard of rows"
-    if not _runs_own_code(layer):
+    if "_conv_forward" in vars(layer) or not _runs_own_code(layer):
         return "has a replaced forward, or a hook that does more than move or cast weights"
-    if hasattr(layer, "processor") and not _is_stock(type(layer.processor), _PROCESSORS):
+    if kind.__name__ == "Attention" and not _is_stock(type(layer.processor), _PROCESSORS):
         return f"has a {type(layer.processor).__name__} in place of diffusers' {_PROCESSORS[0]}"
     if isinstance(layer, _CONVOLUTIONS) and not _keeps_rows_aligned(layer, padded):
         return "is a convolution whose padding doesn't make up for its kernel"
@@ -126,14 +127,19 @@ def _is_stock(kind: type, names: Any) -> bool:
 
 
 def _runs_own_code(layer: nn.Module) -> bool:
-    kind, forward = type(layer), forward_of(layer)
-    if home_of(forward).startswith("diffusers.hooks."):
-        hooks = internals.hooks_on(layer).values()
+    kind: Any = type(layer)
+    if "forward" in vars(layer):
+        forward, hooks = forward_of(layer), internals.hooks_on(layer).values()
+        if not home_of(forward).startswith("diffusers.hooks."):
+            return _is_the_classes.__wrapped__(kind, forward)
         if not all(type(hook).__module__ in _WEIGHT_MOVERS for hook in hooks):
             return False
-        forward = kind.forward
-    is_the_classes = home_of(forward).startswith((f"{kind.__module__}.", "torch.nn.modules."))
-    return is_the_classes and "_conv_forward" not in vars(layer)
+    return _is_the_classes(kind, kind.forward)
+
+
+@functools.cache
+def _is_the_classes(kind: type, forward: Any) -> bool:
+    return home_of(forward).startswith((f"{kind.__module__}.", "torch.nn.modules."))
 
 
 def _reach(convolution: Any) -> int:

@@ -54,8 +54,10 @@ class OnRows(OwnMode):
             x = x.float()  # as autocast does
         x, (batch, channels) = x.contiguous(), x.shape[:2]
         statistics = _mean_and_variance(self.rows, x.view(batch * groups, -1))
-        mean, variance = statistics.repeat_interleave(channels // groups, 1)
-        weight, bias = (p if p is None else p.to(mean.dtype).repeat(batch) for p in (weight, bias))
+        mean, variance = statistics.repeat_interleave(channels // groups, 1).unbind()
+        weight, bias = (
+            p if p is None else torch.cat([p.to(mean.dtype)] * batch) for p in (weight, bias)
+        )
         # It applies given statistics in one pass, in fp32.
         out = F.batch_norm(x.view(1, batch * channels, -1), mean, variance, weight, bias, eps=eps)
         return out.view(x.shape)
@@ -89,12 +91,10 @@ def _mean_and_variance(rows: Rows, x: Tensor) -> Tensor:
     """Of each row of `x`, over all ranks. Sums of squares would cancel where the mean is large."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     own = torch.stack([x.mean(1, dtype=dtype), x.std(1, correction=0).to(dtype)])
-    everyone = rows.gather_all(own)
-    # A rank comes once for each of its rows, which weights it with no copy from the host.
-    by_row = [everyone[rank].expand(n, -1, -1) for rank, n in enumerate(rows.counts)]
-    means, deviations = torch.cat(by_row).unbind(1)
-    between, mean = torch.var_mean(means, 0, correction=0)
-    return torch.stack([mean, between + deviations.square().mean(0)])
+    means, deviations = rows.gather_all(own).unbind(1)
+    shares = rows.shares.to(own)
+    mean = (shares * means).sum(0)
+    return torch.stack([mean, (shares * deviations.hypot(means - mean).square()).sum(0)])
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {

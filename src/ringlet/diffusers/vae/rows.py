@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +18,16 @@ class Rows:
     that they meet the others in every collective, and nothing of theirs is used.
     """
 
-    def __init__(self, mesh: Mesh, latent_rows: int, thinnest: int) -> None:
+    def __init__(self, mesh: Mesh, latent_rows: int, thinnest: int, device: torch.device) -> None:
         self.mesh, self.latent_rows = mesh, latent_rows
         working = min(mesh.size, latent_rows // thinnest)
         self._first = mesh.size - working
         self.counts = [0] * self._first + [(latent_rows + n) // working for n in range(working)]
         self._start = sum(self.counts[: mesh.rank])
         self._own = self.counts[mesh.rank] or thinnest
+        # Each rank's part of the whole. A CUDA graph couldn't copy it from the host.
+        places = torch.arange(-self._first, working, device=device)[:, None]
+        self.shares = ((places + latent_rows) // working * (places >= 0)).float() / latent_rows
 
     def whole_size(self, size: int) -> int:
         return size // self._own * self.latent_rows
@@ -48,28 +50,36 @@ class Rows:
 
     def fill_halos(self, padded: Tensor, top: int, bottom: int, wraps: bool) -> Tensor:
         """Replace the padding that lies inside the picture with the neighbours' rows, in place."""
-        rank, size, end = self.mesh.rank, self.mesh.size, padded.shape[-2] - bottom
-        above = rank - 1 if rank > self._first else size - 1 if wraps else None
-        below = rank + 1 if rank < size - 1 else self._first if wraps else None
-        rows = padded.movedim(-2, 0)
-        # For each neighbour, what it needs and where its own rows go. If one rank is both
-        # neighbours, its halos arrive in the other order.
-        sends = [(above, rows[top : top + bottom]), (below, rows[end - top : end])]
-        places = [(below, rows[end:]), (above, rows[:top])]
-        if rank < self._first:
-            sends = places = []
-        (parts, sent), (halos, received) = _by_peer(sends, size), _by_peer(places, size)
+        above, below = self._neighbours(wraps)
+        rows, end = padded.movedim(-2, 0), padded.shape[-2] - bottom
+        # Runs of rows, as (peer, start, count), in the order of the peers. If one rank is both
+        # neighbours, its first rows come first, and those belong below ours.
+        sends = [(above, top, bottom), (below, end - top, top)]
+        places = [(above, 0, top), (below, end, bottom)]
+        if wraps and above >= below:
+            sends, places = sends[::-1] if above > below else sends, places[::-1]
+        sends, places = ([run for run in runs if run[0] >= 0] for runs in (sends, places))
+        parts = [rows.narrow(0, start, count) for _, start, count in sends] or [rows[:0]]
         exchange = _all_to_all_op if torch.compiler.is_compiling() else _all_to_all
-        arrived = exchange(torch.cat(parts or [rows[:0]]), sent, received, self.mesh.name)
-        for halo, values in zip(halos, arrived.split([len(x) for x in halos]), strict=False):
-            halo.copy_(values)
+        arrived = exchange(torch.cat(parts), *map(self._by_peer, (sends, places)), self.mesh.name)
+        halos = arrived.split_with_sizes([count for _, _, count in places])
+        for (_, start, count), halo in zip(places, halos, strict=True):
+            rows.narrow(0, start, count).copy_(halo)
         return padded
 
+    def _neighbours(self, wraps: bool) -> tuple[int, int]:
+        """-1 where there is none."""
+        rank, first, last = self.mesh.rank, self._first, self.mesh.size - 1
+        if rank < first:
+            return -1, -1
+        above = rank - 1 if rank > first else last if wraps else -1
+        return above, rank + 1 if rank < last else first if wraps else -1
 
-def _by_peer(parts: list[tuple[Any, Tensor]], size: int) -> tuple[list[Tensor], list[int]]:
-    """The parts in the order of their ranks, and each rank's number of rows."""
-    by_rank = [[x for peer, x in parts if peer == rank] for rank in range(size)]
-    return [x for own in by_rank for x in own], [sum([len(x) for x in own]) for own in by_rank]
+    def _by_peer(self, runs: list[tuple[int, int, int]]) -> list[int]:
+        counts = [0] * self.mesh.size
+        for peer, _, count in runs:
+            counts[peer] += count
+        return counts
 
 
 def _all_gather(x: Tensor, mesh_name: str) -> Tensor:

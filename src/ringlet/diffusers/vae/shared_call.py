@@ -76,7 +76,7 @@ class Coder(Named):
             while_tracing(self.name, "say_whole", reason)
         if rest or latent_rows < 2 * thinnest:
             return None
-        self.mode.rows = Rows(self._mesh, latent_rows, thinnest)
+        self.mode.rows = Rows(self._mesh, latent_rows, thinnest, args[0].device)
         return self.mode.rows.split(args[0]), *args[1:]
 
     def _gather(self, _: nn.Module, args: Any, output: Any) -> Any:
@@ -88,7 +88,7 @@ class Coder(Named):
         return rows.gather(output[0]), *output[1:]  # CogVideoX's cache of frames stays in shards.
 
 
-class SharedCall(nn.Module):
+class SharedVaeCall(nn.Module):
     """It is a module so that it can be kept in step, and replayed, as a model's forward is."""
 
     def __init__(self, vae: nn.Module, method: str, mesh: Mesh) -> None:
@@ -133,9 +133,9 @@ class SharedCall(nn.Module):
         return self.own(*args, **given)
 
     def _why_not_now(self, tensors: list[Tensor]) -> str | None:
-        if torch.is_grad_enabled():
-            if any(x.requires_grad for x in (*tensors, *self.vae.parameters())):
-                return "gradients are on. Call it under torch.no_grad()"
+        is_recording = torch.is_grad_enabled()
+        if is_recording and any(x.requires_grad for x in (*tensors, *self.vae.parameters())):
+            return "gradients are on. Call it under torch.no_grad()"
         return "a TorchFunctionMode or a patch watches torch's attention" if watchers() else None
 
     def _on_shards(self, found: Review, args: Any, kwargs: Any) -> Any:
