@@ -177,6 +177,32 @@ def test_bench_times_a_model_beside_diffusers(tmp_path):
     assert results[-1]["difference"] < (0.04 if torch.cuda.is_available() else 1e-5)
 
 
+def test_bench_times_a_whole_generation_and_its_vae(tmp_path):
+    options = ["--cfg", "1", "--ulysses", "2", "--rounds", "1", "--json", str(tmp_path / "a.json")]
+    with torch.compiler.set_stance("force_eager"):
+        printed = ringlet("bench", "tiny", "--generation", "--vae", *options)
+    assert printed.count("one rank of Ulysses 2, wire time excluded") == 2
+    generation, vae = json.loads((tmp_path / "a.json").read_text())["workloads"]
+    assert [len(x["results"]) for x in (generation, vae)] == [3, 3]
+    for row in generation["results"]:
+        parts = [row[f"{part}_ms"] for part in ("text", "steps", "vae", "output")]
+        assert min(parts) > 0 and sum(parts) == pytest.approx(row["ms"], rel=1e-3)
+    with pytest.raises(ValueError, match=r"With --vae, SHAPE is 'llama-1b'.*wan-720p"):
+        ringlet("bench", "llama-1b", "--vae")
+    with pytest.raises(ValueError, match="Add --generation"):
+        ringlet("bench", "tiny", "--cfg", "2")
+
+
+def test_plan_projects_a_whole_generation():
+    printed = ringlet("plan", "wan-480p", "--generation", "--gpus", "2", "--steps", "30")
+    rows = [line.replace(",", "").split() for line in printed.splitlines()[-3:]]
+    assert "30 steps with guidance" in printed and rows[-1][:5] == ["*", "2", "2", "1", "1"]
+    for *_, text, steps, vae, whole, _ in rows:
+        assert int(whole) == pytest.approx(int(text) + int(steps) + int(vae), abs=2)
+    with pytest.raises(ValueError, match=r"With --generation, SHAPE is 'llama-8b-128k'.*flux"):
+        ringlet("plan", "llama-8b-128k", "--generation")
+
+
 def test_bench_starts_real_ranks_where_there_are_devices_for_them(monkeypatch):
     def run(command):
         assert command[0] == sys.executable

@@ -21,7 +21,7 @@ import ringlet
 from ringlet import ContextParallelConfig, ParallelConfig
 from ringlet.diffusers.vae.rows import Rows
 from tests.support import oracle, vaes
-from tests.support.cases import GPU, noise
+from tests.support.cases import noise
 
 KL = "FLUX.1 and SD3"
 SHARED = ParallelConfig(parallel_vae=True)

@@ -75,9 +75,8 @@ def plan(
     gpus = gpus or [1, 2, 4, 8, 16, 32, 64]
     if generation:
         job = replace(GENERATIONS[shape], branch=work, steps=steps or GENERATIONS[shape].steps)
-        console.print(
-            f"{job.steps} steps of {job.branches} branch(es), with the VAE shared, in ms."
-        )
+        guidance = " with guidance" * (job.branches > 1)
+        console.print(f"Times are in ms, for {job.steps} steps{guidance} and a shared VAE.")
         console.print(_generation_table(job, gpus, topology))
     else:
         console.print("Compute, bytes and memory are the busiest rank's, in one layer's attention.")
