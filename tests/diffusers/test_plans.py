@@ -1,6 +1,7 @@
 """Every model that has a plan matches one process."""
 
 import collections
+import contextlib
 import functools
 import inspect
 
@@ -12,25 +13,33 @@ from torch.utils.checkpoint import checkpoint
 
 import ringlet
 from ringlet.diffusers import ContextParallelConfig as Config
+from ringlet.diffusers import plan_for
 from ringlet.diffusers.plans import PLANS
 from ringlet.diffusers.plans.model_plan import modules_at
 from tests.support import denoisers, oracle
 from tests.support.denoisers import CASES
+from tests.support.denoisers.running import counting_tokens, parallel, require
 from tests.support.watching import watching_attention
 
-STRATEGIES = {"ring 2": Config(2, 1), "Ulysses 2": Config(1, 2), "2 x 2": Config(2, 2)}
-STRATEGIES["3 ranks"] = Config(1, 3)  # Every other case takes a ring instead.
-# These are trained under each strategy, and the others on 3 ranks.
+# There are three heads, so the last also has ranks with unequal shares of them.
+STRATEGIES = {"ring 2": Config(2, 1), "Ulysses 3": Config(1, 3), "2 x 2": Config(2, 2)}
 TRAINED = ("FluxTransformer2DModel", "WanTransformer3DModel", "QwenImageTransformer2DModel")
-UNTRAINED = ("WanAnimate2Transformer3DModel from its cache",)  # Flex has no backward on a CPU.
-# Only masks that the model itself needs dense are dense: in a text refiner, or for causal text.
+# Each splits or attends in a way of its own. One strategy shows that its gradients follow.
+TRAINED_ON_A_RING = (
+    "Flux3Transformer2DModel with a reference",
+    "FluxControlNetModel union with a hint block",
+    "HiDreamImageTransformer2DModel",
+    "Kandinsky6Transformer3DModel",
+    "QwenImage21Transformer2DModel",
+    "QwenImage21Transformer2DModel from its cache",
+    "WanAnimateTransformer3DModel",
+    "WanAnimate2Transformer3DModel",
+    "ZImageControlNetModel control_layers",
+)
+# Only masks that the model itself needs dense are dense, as in a text refiner or for causal text.
 DENSE = "mask", "HunyuanVideo", "HunyuanImage", "Ideogram4", "QwenImage21"
 Result = collections.namedtuple("Result", "outputs gradients features tokens")
-
-
-def require(name):
-    if not denoisers.available(name):
-        pytest.skip(f"diffusers {diffusers.__version__} doesn't have it")
+built = functools.cache(denoisers.build)
 
 
 def sizes_for(name):
@@ -48,60 +57,41 @@ def forward(model, given, as_dict):
     return output
 
 
-def note_tokens(model):
-    """A list that gains the tokens of each call of a layer that should see shards."""
-    tokens = []
-    for pattern, streams in ringlet.diffusers.plan_for(model).attention.items():
-        for layer in modules_at(model, pattern).values() if streams else ():
-
-            def note(*args, call=layer.forward, **kwargs):
-                tokens.append(tree_leaves((args, kwargs))[0].shape[1])
-                return call(*args, **kwargs)
-
-            layer.forward = functools.wraps(layer.forward)(note)
-    return tokens
-
-
-def forward_twice(name, config=None, trains=False):
-    model = denoisers.build(name)
-    tokens = note_tokens(model)
-    if config:
-        ringlet.enable_parallelism(model, config)
-    # Blocks then run again in backward, after both forwards. Chroma's would lose their mask.
-    if config and model._supports_gradient_checkpointing and "Chroma" not in name:
+def forward_twice(name, config, trains):
+    model, gradients = built(name), torch.zeros(0)
+    if trains and config:  # The blocks then run again in backward, after both forwards.
         model.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=False))
     inputs = [denoisers.input_for(name, *sizes) for sizes in sizes_for(name)]
-    with watching_attention() as plans, torch.set_grad_enabled(trains):
-        outputs = [forward(model, *each) for each in zip(inputs, (True, False), strict=True)]
-    outputs = [out for out in tree_leaves(outputs) if out is not None]
-    gradients, counts = torch.zeros(0), torch.tensor(tokens)
-    if trains:
-        sum(out.square().mean() for out in outputs).backward()
-        each = [p * 0 if p.grad is None else p.grad for p in model.parameters()]
-        gradients = torch.cat([gradient.detach().flatten() for gradient in each])
+    with counting_tokens(model) as tokens, parallel(model, config):
+        with watching_attention() as plans, torch.set_grad_enabled(trains):
+            outputs = [forward(model, *each) for each in zip(inputs, (True, False), strict=True)]
+        outputs, counts = [x for x in tree_leaves(outputs) if x is not None], torch.tensor(tokens)
+        if trains:
+            loss, weights = sum(out.square().mean() for out in outputs), list(model.parameters())
+            each = torch.autograd.grad(loss, weights, materialize_grads=True)
+            gradients = torch.cat([gradient.flatten() for gradient in each])
     caches = [x for given in inputs if "kv_cache" in given for x in given["kv_cache"].layer_caches]
     outputs += tree_leaves([cache.get() for cache in caches])
     features = {feature for plan in plans for feature in plan.problem.features}
     return Result([out.detach() for out in outputs], gradients, features, counts)
 
 
-in_one_process = functools.cache(forward_twice)
+@functools.cache
+def in_one_process(name):
+    return forward_twice(name, None, name in (*TRAINED, *TRAINED_ON_A_RING))
 
 
 def test_every_plan_has_a_case():
-    assert {kind for kind, _ in CASES.values()} == set(PLANS) and len(PLANS) >= 45
+    assert {kind for kind, _ in CASES.values()} == set(PLANS) and len(PLANS) >= 48
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_matches_one_process(ranks, name, strategy):
     require(name)
-    config = STRATEGIES[strategy]
-    if strategy == "3 ranks" and len(name) % 2:
-        config = Config(3, 1)
+    config, expected = STRATEGIES[strategy], in_one_process(name)
     size = config.ring_degree * config.ulysses_degree
-    trains = name in TRAINED or (size == 3 and name not in UNTRAINED)
-    expected = in_one_process(name, None, name not in UNTRAINED)
+    trains = name in TRAINED or (name in TRAINED_ON_A_RING and strategy == "ring 2")
     by_rank = ranks(size).run(forward_twice, name, config, trains)
     for result in by_rank:
         torch.testing.assert_close(result.outputs, expected.outputs, rtol=0, atol=1e-5)
@@ -118,7 +108,7 @@ def test_a_model_matches_one_process(ranks, name, strategy):
 @torch.no_grad()
 def test_a_backend_alone_serves_it_and_can_be_taken_off(name):
     require(name)
-    model = denoisers.build(name)
+    model = built(name)
 
     def run():
         return tree_leaves(model(**denoisers.input_for(name)))
@@ -135,23 +125,21 @@ def test_a_backend_alone_serves_it_and_can_be_taken_off(name):
     assert kinds == [type(x.processor) for x in model.modules() if hasattr(x, "processor")]
 
 
+def note_shapes(seen, module, *given):
+    seen.extend(getattr(x, "shape", None) for x in tree_leaves(given))
+
+
 @torch.no_grad()
 def shapes_in_whole_modules(config=None):
     shapes = {}
     for name in [name for name in PLANS if PLANS[name].whole and denoisers.available(name)]:
-        model = denoisers.build(name)
-        if config:
-            ringlet.enable_parallelism(model, config)
-        patterns = ringlet.diffusers.plan_for(model).whole
-        for path in [path for pattern in patterns for path in modules_at(model, pattern)]:
-            for inner, module in model.get_submodule(path).named_modules(prefix=path):
-                seen = shapes[name, inner] = []
-                module.register_forward_hook(
-                    lambda _, *given, seen=seen: seen.extend(
-                        getattr(x, "shape", None) for x in tree_leaves(given)
-                    )
-                )
-        model(**denoisers.input_for(name))
+        model = built(name)
+        roots = [x for pattern in plan_for(model).whole for x in modules_at(model, pattern).items()]
+        with parallel(model, config), contextlib.ExitStack() as hooks:
+            for path, module in [x for at, root in roots for x in root.named_modules(prefix=at)]:
+                note = functools.partial(note_shapes, shapes.setdefault((name, path), []))
+                hooks.enter_context(module.register_forward_hook(note))
+            model(**denoisers.input_for(name))
     return shapes
 
 

@@ -250,10 +250,11 @@ def key_mask_of(step: Step, streams: tuple[str, ...], keys: int) -> Tensor | Non
     if not masks:
         return None
     some = next(iter(masks.values()))
-    # One device notes no lengths. Where they are noted, a stream without one is absent.
-    rest = 0 if step.lengths else keys - sum([mask.shape[1] for mask in masks.values()])
+    known = {**step.lengths, **{name: mask.shape[1] for name, mask in masks.items()}}
+    # A stream has no noted length on one device, or if it is whole or absent.
+    rest = keys - sum([known.get(name, 0) for name in streams])
     parts = [
-        masks[name] if name in masks else some.new_ones(len(some), step.lengths.get(name, rest))
+        masks[name] if name in masks else some.new_ones(len(some), known.get(name, rest))
         for name in streams
     ]
     return torch.cat(parts, 1)

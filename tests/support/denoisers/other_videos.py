@@ -105,12 +105,10 @@ def cosmos_by_frame(text, side):
 
 
 def attends_by_position_alone(model):
-    """Kandinsky rounds Q, K and their gradients to bf16, which magnifies a last bit's change."""
+    """Kandinsky 5 rounds Q and K to bf16, which would magnify a change in their last bit."""
     for path, weight in model.named_parameters():
         if path.endswith(("self_attention.to_query.weight", "self_attention.to_key.weight")):
             weight.zero_()
-        if "self_attention." in path and ("query" in path or "key" in path):
-            weight.requires_grad_(False)
 
 
 @case("Kandinsky5Transformer3DModel", adjust=attends_by_position_alone)
