@@ -104,6 +104,12 @@ class Agreement:
                 raise refusal(rank, *_Note(*other).fault or ("", "It is in another call."))
         return notes
 
+    def excuse(self, note: dict[str, Any]) -> None:
+        """Leave a note at the next meeting, and don't wait for the others."""
+        self._round += 1
+        if self._world() is not None:
+            self._post(note)
+
     def is_awaited(self) -> bool:
         """Whether a peer has come to the next meeting."""
         return any(self._store.check([f"{self._round + 1}/{rank}"]) for rank in self._members)

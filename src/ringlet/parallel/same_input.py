@@ -57,5 +57,6 @@ def _of(name: str, x: Tensor) -> list[tuple[Tensor, float]]:
     """Tables of fp32, each with the relative tolerance of its rows."""
     # One hidden key is a small change to a mask's row, and no rounding explains it.
     if "mask" in name or not (x.is_floating_point() or x.is_complex()):
+        x = x.squeeze()  # One expanded element has a stride of 0, and no view as bytes.
         return [(checksum(x).view(1, 1).view(torch.int16).float(), 0)]
     return list(zip(sketch(x), _TOLERANCES, strict=True))

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
@@ -96,6 +97,11 @@ def _patch_class_of(model: nn.Module) -> None:
     _patched[kind][1].add(model)
 
 
+def _pass() -> Any:
+    """With `fullgraph=True`, torch raises if a call runs no compiled code."""
+    return torch.empty(0, device="cpu")
+
+
 def _intercepting(call: Any) -> Any:
     def run(model: nn.Module, args: Any, kwargs: Any) -> Any:
         return call(model, *args, **kwargs)
@@ -105,7 +111,7 @@ def _intercepting(call: Any) -> Any:
         if branches is None or (turn := branches.begin(args, kwargs)) is None:
             return run(self, args, kwargs)
         try:
-            output = run(self, turn.args, turn.kwargs) if turn.is_ours else None
+            output = run(self, turn.args, turn.kwargs) if turn.is_ours else _pass()
         except BaseException as error:
             branches.fail(turn, error)
             raise

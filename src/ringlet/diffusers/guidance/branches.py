@@ -150,10 +150,15 @@ class Branches:
         given = {name: given[name] for name in self._parameters if name in given} | given
         try:
             survey, kind = self._current_survey(), _kind_of(given)
-            states, form = self._states(survey), self._form_of(kind, given)
+            known = self._name if known_models.is_known_call(self._name, given) else None
+            is_one = known in known_models.RETURN_ONE_TENSOR and given.get("return_dict") is False
+            states, form = (
+                self._states(survey),
+                self._forms.get(kind, ONE_TENSOR if is_one else None),
+            )
             pin = next((self._pins[x] for x in states or () if x in self._pins), None)
             may_split = not survey.mixes_samples and (pin is None or pin.batch > 1)
-            batch = Batch(self._name if may_split else None, given)
+            batch = Batch(known if may_split else None, given)
             parts = min(batch.size, rounds.degree)
             obstacle = self._obstacle(survey, given) or (form if isinstance(form, str) else None)
             if states is None or (parts < rounds.degree and _count_all_calls(survey.caches)):
@@ -162,6 +167,7 @@ class Branches:
                 obstacle = obstacle or _TRIAL
             digests = digests_of(_tensors(given)) if rounds.agreement else []
         except Exception as error:
+            rounds.family = rounds.family or self.family
             rounds.fail(error)
             raise
 
@@ -225,11 +231,6 @@ class Branches:
                     self._pins.pop(hook.state, None)
         return states
 
-    def _form_of(self, kind: Any, given: dict[str, Any]) -> Form | str | None:
-        is_known = self._name in known_models.RETURN_ONE_TENSOR
-        is_usual = given.get("return_dict") is False and given.get("kv_cache_mode") is None
-        return self._forms.get(kind, ONE_TENSOR if is_known and is_usual else None)
-
     def _obstacle(self, survey: Survey, given: dict[str, Any]) -> str | None:
         """Why a branch that left this call to another might not do what one process does."""
         if torch.is_grad_enabled():
@@ -237,6 +238,8 @@ class Branches:
         if watchers():
             return "a TorchFunctionMode or a patch watches torch's attention, and may keep state"
         for name, value in given.items():
+            if name.startswith("kv_cache") and known_models.only_reads_cache(self._name, given):
+                continue
             is_plain = all(isinstance(x, _PLAIN) for x in tree_leaves(value))
             if not is_plain or ("cache" in name and value is not None):
                 return f"its argument {name} may keep state"
@@ -262,6 +265,7 @@ class Branches:
             if numbers := [x for x in tree_leaves(value) if type(x) in (bool, int, float)]:
                 fields[f"the numbers in {name}"] = numbers
         fields["the layers that are skipped"] = survey.skipped_layers
+        fields["the IP-Adapter's scales"] = [x.scale for x in survey.ip_adapters]
         return Header(fields | {"the branches that run it, which follow from its hooks": runners})
 
     def _may_wait(self, header: Header, device: torch.device) -> bool:
@@ -318,8 +322,8 @@ class Branches:
         if obstacle != _TRIAL and obstacle not in self._said:
             self._said.add(obstacle)
             logging.getLogger("ringlet").warning(
-                f"Every guidance branch runs all of {type(self.model).__name__}, so cfg_degree "
-                f"gains nothing: {obstacle}."
+                f"Every guidance branch runs this call of {type(self.model).__name__} in full, "
+                f"and others like it, because {obstacle}."
             )
 
 

@@ -26,11 +26,6 @@ class FakeRounds(Rounds):
     def leave_open(self) -> None:
         pass
 
-    def fail(self, error: BaseException) -> None:
-        for call in self.calls:
-            call.error = error
-        self.calls = []
-
     def _step(self, wants_to_run: bool) -> bool:
         with self._dropped_on_error(), self.calls[0].resumed():
             if self.branch in self.free and self.family[0].has_sharded_weights:

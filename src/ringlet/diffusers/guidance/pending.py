@@ -32,7 +32,7 @@ class PendingTensor(Tensor):
 
 def pending(device: torch.device, wait: Callable[[], None]) -> Tensor:
     """`wait` has it filled, or raises."""
-    x = torch.empty(0, device=device).as_subclass(PendingTensor)
+    x = Tensor._make_subclass(PendingTensor, torch.empty(0, device=device))  # It is no view.
     vars(x).update(wait=wait, derived=[], home=device)
     return x
 

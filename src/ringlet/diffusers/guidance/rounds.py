@@ -135,9 +135,10 @@ class Rounds:
                 raise call.error
 
     def fail(self, error: BaseException) -> None:
-        """Have every peer raise too."""
-        with contextlib.suppress(Exception):
-            self._meet(fault=(type(error).__name__, str(error)))
+        """Have every peer raise too. It doesn't wait, as one may be stuck in a collective."""
+        self._drop(error)
+        if self.agreement:
+            self.agreement.excuse({"fault": (type(error).__name__, str(error))})
 
     def _meet(self, **more: Any) -> _Notes:
         assert self.agreement
@@ -228,16 +229,19 @@ class Rounds:
                 "each result is read before the next call. Give those ranks to ulysses_degree."
             )
 
+    def _drop(self, error: BaseException) -> None:
+        for call in self.calls:
+            call.error = None if call.is_delivered else error
+        for branches in self.family:  # Some branches have run calls that others never made.
+            branches.start_afresh()
+        self.calls, self.family, self.next_pin = [], [], 0
+
     @contextlib.contextmanager
     def _dropped_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            for call in self.calls:
-                call.error = None if call.is_delivered else error
-            for branches in self.family:  # Some branches have run calls that others never made.
-                branches.start_afresh()
-            self.calls, self.family, self.next_pin = [], [], 0
+            self._drop(error)
             raise
 
     def _attend(self) -> None:

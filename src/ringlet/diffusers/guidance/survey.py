@@ -25,6 +25,7 @@ class Survey:
         self.hooks: list[UsersHook] = []
         self.caches: list[Any] = []  # one hook for each state
         self.skipped_layers: list[str] = []
+        self.ip_adapters: list[Any] = []  # their processors
         self._stock: dict[type, bool] = {}
         paths = {module: path or "the model" for path, module in model.named_modules()}
         for module, path in paths.items():
@@ -64,6 +65,8 @@ class Survey:
             kind = getattr(vars(processor).get("_ringlet"), "own_class", type(processor))
             if not self._is_stock(kind):
                 self._stop(f"{path} has a {kind.__name__}, which may keep state")
+            elif "IPAdapter" in kind.__name__:
+                self.ip_adapters.append(processor)
             # The processors of the PAG pipelines, and those that pipelines define, split the batch.
             is_general = kind.__module__.startswith(("diffusers.models.", "ringlet."))
             self.mixes_samples |= not is_general or any("PAG" in x.__name__ for x in kind.__mro__)

@@ -22,7 +22,7 @@ def swap(
     """`layouts` has what each rank of `everyone` that takes part holds, this one included."""
     parts = [torch.empty(0, dtype=torch.uint8, device=device)]
     for x, layout in zip(own, layouts[everyone.rank], strict=True):
-        data = x.to(device).contiguous().view(-1).view(torch.uint8)
+        data = x.to(device).squeeze().contiguous().view(-1).view(torch.uint8)
         parts += [data, data.new_empty(_room(layout) - len(data))]
     sent = [sum(map(len, parts)) if rank in layouts else 0 for rank in range(everyone.size)]
     received = [sum(map(_room, layouts.get(rank, []))) for rank in range(everyone.size)]
