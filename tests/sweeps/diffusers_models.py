@@ -84,7 +84,11 @@ class CountingFlops(TorchDispatchMode):
         self.flops["attention"] += 2 * pairs * (key.shape[-1] + value.shape[-1])
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result, operator = function(*args, **kwargs or {}), function.overloadpacket
+        operator = function.overloadpacket
+        if operator is torch.ops.aten.matmul:  # Inside an operator, it isn't decomposed yet.
+            with self:
+                return function.decompose(*args)
+        result = function(*args, **kwargs or {})
         if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
             self._count_attention(*args[:3])
         elif count := flop_counter.flop_registry.get(operator):
@@ -109,6 +113,7 @@ class LosingAKey(TorchFunctionMode):
 
 
 @torch.no_grad()
+@mock.patch.object(torch.Tensor, "bfloat16", lambda x: x)  # SANA-WM rounds its q, k and v.
 def run(name, config=None, counted=False):
     """Work is counted on a second call, because the first may hold trials."""
     model, given = tiny.build(name), tiny.input_for(name)
@@ -137,7 +142,8 @@ def error_of(outputs, expected):
 def shares(by_rank, expected):
     """The busiest rank's part of each kind of work."""
     return {
-        work: max(x.flops[work] for x in by_rank) / flops for work, flops in expected.flops.items()
+        work: max(x.flops[work] for x in by_rank) / flops
+        for work, flops in sorted(expected.flops.items())
     }
 
 
@@ -179,7 +185,7 @@ def judge(kind, ranks, strategies):
             if worst > TOLERANCE:
                 return "WRONG", f"{where}: {worst:.0e}"
         parts.append(shares(by_rank, expected))
-    reason = ", ".join([f"{worst:.0e}", *(f"{k} {x:.2f}" for k, x in sorted(parts[0].items()))])
+    reason = ", ".join([f"{worst:.0e}", *(f"{k} {x:.2f}" for k, x in parts[0].items())])
     is_shared = all(min(x.values(), default=1) < 1 for x in parts)
     return "matches" if is_shared else "runs whole", reason
 

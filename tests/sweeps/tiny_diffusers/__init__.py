@@ -31,6 +31,8 @@ def model_classes(folder=None):
 
 
 def cases_of(kind):
+    if kind not in model_classes():
+        return []
     theirs = [name for name, (x, _) in denoisers.CASES.items() if x == kind]
     ours = [name for name, (x, _) in cases.CASES.items() if x == kind and name not in theirs]
     return [*filter(denoisers.available, theirs), *ours]
@@ -42,9 +44,9 @@ def build(name):
     kind, function = cases.CASES[name]
     kind, (config, _) = model_classes()[kind], function()
     if held := config.get("holds"):  # A wrapper of several ControlNets
-        return kind([build(held), build(held)]).eval()
+        return kind([*map(build, held)]).eval()
     torch.manual_seed(0)
-    return _enliven(cases.construct(kind, config))
+    return enliven(cases.construct(kind, config))
 
 
 def input_for(name):
@@ -53,12 +55,12 @@ def input_for(name):
     kind, function = cases.CASES[name]
     config, given = function()
     if held := config.get("holds"):
-        return given(input_for(held))
+        return given(input_for(held[0]))
     return cases.complete(model_classes()[kind], given)
 
 
 @torch.no_grad()
-def _enliven(model):
+def enliven(model):
     """A gate that starts at 0, or flat attention, would hide a fault."""
     for path, weight in model.named_parameters():
         if not path.endswith("weight"):

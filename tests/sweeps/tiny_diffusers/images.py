@@ -103,3 +103,18 @@ def proteina():
         "local_latents_time": time,
         "conditioning": {"is_in_context_conditioning": ~real, "supports_local_latent": real},
     }
+
+
+@case("ErnieImageTransformer2DModel")
+def ernie():
+    given = {"hidden_states": image(patch=1), "text_bth": prompt(TEXT)}
+    given |= {"text_lens": padding(TEXT).sum(1)}
+    return {"ffn_hidden_size": 32, "text_in_dim": TEXT_WIDTH}, given
+
+
+@case("GlmImageTransformer2DModel")
+def glm():
+    given = {"hidden_states": image(), "attention_mask": padding(TEXT)}
+    given |= {"prior_token_id": integers(9, 2, TOKENS), "prior_token_drop": noise(2, TOKENS) > 1}
+    given |= {"target_size": noise(2, 2), "crop_coords": noise(2, 2, seed=1)}
+    return {"prior_vq_quantizer_codebook_size": 9}, given

@@ -149,19 +149,21 @@ def controlnet_xs():
     return config, {"sample": image(), "controlnet_cond": image(3, patch=4)}
 
 
-def holds_two(kind, held, *for_each):
-    """A wrapper takes a list of some arguments, with an entry for each ControlNet."""
+def wrapper(kind, held, count=2, listed=(), **more):
+    """It holds `count` ControlNets, and takes a list of each of the `listed` arguments."""
 
     def adapt(given):
-        lists = {name: [given.get(name)] * 2 for name in ("controlnet_cond", *for_each)}
-        return given | lists | {"conditioning_scale": [1.0, 0.5], "return_dict": False}
+        lists = {name: [given[name]] * 2 for name in ("controlnet_cond", *listed)}
+        return given | lists | {"conditioning_scale": [1.0, 0.5], "return_dict": False} | more
 
-    case(kind)(lambda: ({"holds": held}, adapt))
+    case(kind)(lambda: ({"holds": [held] * count}, adapt))
 
 
-holds_two("MultiControlNetModel", "ControlNetModel")
-holds_two("MultiControlNetUnionModel", "ControlNetUnionModel", "control_type", "control_type_idx")
-holds_two("FluxMultiControlNetModel", "FluxControlNetModel", "controlnet_mode")
-holds_two("HunyuanDiT2DMultiControlNetModel", "HunyuanDiT2DControlNetModel")
-holds_two("QwenImageMultiControlNetModel", "QwenImageControlNetModel")
-holds_two("SD3MultiControlNetModel", "SD3ControlNetModel")
+wrapper("MultiControlNetModel", "ControlNetModel")
+wrapper(
+    "MultiControlNetUnionModel", "ControlNetUnionModel", listed=("control_type", "control_type_idx")
+)
+wrapper("FluxMultiControlNetModel", "FluxControlNetModel", controlnet_mode=torch.ones(2, 2).long())
+wrapper("HunyuanDiT2DMultiControlNetModel", "HunyuanDiT2DControlNetModel")
+wrapper("QwenImageMultiControlNetModel", "QwenImageControlNetModel", count=1)
+wrapper("SD3MultiControlNetModel", "SD3ControlNetModel")

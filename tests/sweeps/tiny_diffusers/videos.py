@@ -1,11 +1,14 @@
 """Transformers of video."""
 
+from unittest import mock
+
+import diffusers
 import torch
 
 from tests.support.cases import noise
-from tests.support.denoisers import TIMESTEP, WIDTH, prompt
+from tests.support.denoisers import TIMESTEP, WIDTH, padding, prompt
 
-from .cases import TEXT, TOKENS, case, integers, tokens, video
+from .cases import TEXT, TOKENS, case, integers, rope, tokens, video
 from .images import sana
 
 
@@ -119,3 +122,34 @@ def sana_wm_refiner():
     angles = noise(2, TOKENS, WIDTH // 2).repeat_interleave(2, 2)
     given = {"hidden_states": tokens(), "video_rotary_emb": (angles.cos(), angles.sin())}
     return config | {"audio_cross_attention_dim": 24}, given
+
+
+@case("AllegroTransformer3DModel")
+def allegro():
+    angles = [rope(7, 8)] * 3
+    places = torch.cartesian_prod(torch.arange(5), torch.arange(1), torch.arange(7)).T
+    places = [x.expand(2, -1) for x in places]
+    config = {"num_attention_heads": 2, "attention_head_dim": 24, "cross_attention_dim": WIDTH}
+    return config, {"hidden_states": video(), "image_rotary_emb": (angles, places)}
+
+
+@case("ConsisIDTransformer3DModel")
+def consisid():
+    config = {"use_rotary_positional_embeddings": True, "is_train_face": True, "LFE_depth": 1}
+    config |= {"cross_attn_dim_head": 8, "cross_attn_num_heads": 3, "LFE_num_scale": 1}
+    config |= {"LFE_id_dim": 8, "LFE_vit_dim": 8, "LFE_dim_head": 4, "LFE_num_heads": 2}
+    given = {"hidden_states": video().transpose(1, 2), "image_rotary_emb": rope(TOKENS)}
+    given |= {"id_cond": noise(2, 8), "id_vit_hidden": [noise(2, 5, 8)]}
+    return config | {"LFE_output_dim": 32, "LFE_num_querie": 3}, given
+
+
+@case("CosmosControlNetModel")
+def cosmos_controlnet():
+    if not diffusers.utils.is_torchvision_available():  # All it wants is to resize the mask.
+        stand_in = mock.Mock(**{"functional.resize": lambda x, size, interpolation: x})
+        diffusers.models.controlnets.controlnet_cosmos.transforms = stand_in
+    config = {"n_controlnet_blocks": 2, "in_channels": 6, "latent_channels": 6}
+    config |= {"model_channels": WIDTH, "adaln_lora_dim": 8, "max_size": (8, 32, 32)}
+    given = {"controls_latents": video(), "latents": video(seed=3), "condition_mask": video(1)}
+    given |= {"padding_mask": noise(1, 1, 2, 14), "attention_mask": padding(TEXT, torch.bool)}
+    return config, given
