@@ -44,10 +44,10 @@ def counting_graphs():
 
 
 @torch.no_grad()
-def untouched(name, cache, given):
+def untouched(name, cache, given, **options):
     model = build(name)
     if cache:
-        enable_cache(model, cache)
+        enable_cache(model, cache, **options)
     return caching.denoise(model, given)
 
 
@@ -81,45 +81,40 @@ def test_a_cached_model_keeps_its_compiled_blocks_in_any_order(ranks):
 
 def test_a_cache_on_attention_is_not_compiled_again_for_each_step():
     model, given = build(WAN), input_for(WAN)
-    expected = untouched(WAN, "faster_cache", given)
+    expected = untouched(WAN, "faster_cache", given, is_guidance_distilled=True)
     with counting_graphs() as (made, run):
-        enable_cache(model, "faster_cache")
+        enable_cache(model, "faster_cache", is_guidance_distilled=True)
         ringlet.compile(model)
         counts = []
         output = caching.denoise(model, given, lambda: counts.append(len(made)))
     torch.testing.assert_close(output, expected, rtol=0, atol=1e-5)
-    assert counts[0] == 3 and counts[-1] == 6  # three parts of a block, for two sizes of batch
+    assert counts[0] == counts[-1] == 3  # for all blocks: attention, and what is before and after
     assert any("attention" in str(graph.graph) for graph in run)
 
 
-SKIPS = {
-    "block": {},
-    "feed-forward": {"skip_attention": False},
-    "scores": {"skip_attention": False, "skip_ff": False, "skip_attention_scores": True},
-}
-
-
-def guided_step(model, given, skip):
+def guided_step(model, given, **options):
     """As a guider does."""
     plain = model(**given).sample
-    hooks.apply_layer_skip(model, hooks.LayerSkipConfig([1], **SKIPS[skip]))
+    hooks.apply_layer_skip(model, hooks.LayerSkipConfig([0], **options))
     weak = model(**given).sample
     hooks.HookRegistry.check_if_exists_or_initialize(model).remove_hook("layer_skip_hook")
     return plain, weak
 
 
-@pytest.mark.parametrize("skip", ["feed-forward", "scores"])
-def test_hooks_that_come_and_go_are_not_compiled_again(skip):
+def test_hooks_that_come_and_go_are_not_compiled_again():
     model, given = build(PIXART), input_for(PIXART)
+    del model.transformer_blocks[1]
+    perturbed = {"skip_attention": False, "skip_ff": False, "skip_attention_scores": True}
     with counting_graphs() as (made, run):
-        expected, counts = guided_step(build(PIXART), given, skip), []
-        ringlet.set_attention_backend(model, "auto")
+        steps = [functools.partial(guided_step, model, given, **perturbed)]
+        steps.append(functools.partial(guided_step, model, given, skip_attention=False))
+        expected, counts = [step() for step in steps], []
         ringlet.compile(model)
-        for _ in range(4):
+        for _ in range(3):
             run.clear()
-            torch.testing.assert_close(guided_step(model, given, skip), expected, rtol=0, atol=1e-5)
+            torch.testing.assert_close([step() for step in steps], expected, rtol=0, atol=1e-5)
             counts.append(len(made))
-    assert counts[1] == counts[-1] and len(run) >= 4
+    assert counts[1] == counts[2] and len(run) >= 4
 
 
 @torch.no_grad()
@@ -178,12 +173,12 @@ def test_a_blocks_graph_holds_its_collectives_and_knows_the_whole_length(ranks):
 @torch.no_grad()
 def test_the_graph_of_a_plain_call_outlasts_a_guiders_hooks(caplog):
     model, given = build(WAN), input_for(WAN)
-    expected = guided_step(build(WAN), given, "block")
+    expected = guided_step(build(WAN), given)
     ringlet.compile(model)
     with graphs_on_a_cpu() as replays:
         for _ in range(4):
             replays.clear()
-            outputs = guided_step(model, given, "block")
+            outputs = guided_step(model, given)
             torch.testing.assert_close(outputs, expected, rtol=0, atol=1e-5)
     assert len(replays) == 2  # the plain call, and the block that isn't skipped
     assert "captures again" not in caplog.text

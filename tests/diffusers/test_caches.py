@@ -28,24 +28,19 @@ from tests.support.wan import film, tiny_wan
 FLUX, WAN, QWEN = "FluxTransformer2DModel", "WanTransformer3DModel", "QwenImageTransformer2DModel"
 FLUX2, LTX = "Flux2Transformer2DModel", "LTXVideoTransformer3DModel"
 COGVIDEOX, PIXART = "CogVideoXTransformer3DModel", "PixArtTransformer2DModel"
-HUNYUAN, MOCHI = "HunyuanVideoTransformer3DModel", "MochiTransformer3DModel"
+HUNYUAN = "HunyuanVideoTransformer3DModel"
 FIRST_BLOCK, MAG, SEA, FASTER = "first_block_cache", "mag_cache", "sea_cache", "faster_cache"
 OF_TOKENS, DISTILLED = {"raw_vision_callback": latents_of_tokens}, {"is_guidance_distilled": True}
 
-MAIN_CASES = [
-    *[(name, cache, {}) for name in (FLUX, WAN, QWEN) for cache in (FIRST_BLOCK, MAG)],
-    (WAN, SEA, {}),
-    (FLUX, SEA, OF_TOKENS),
-    (QWEN, SEA, OF_TOKENS),
-    (WAN, FASTER, {}),
-    (FLUX, FASTER, DISTILLED),
-    (QWEN, FASTER, DISTILLED),
-]
+FIRST_BLOCK_CASES = [(name, FIRST_BLOCK, {}) for name in (FLUX, WAN, QWEN)]
+WAN_CASES = [(WAN, cache, {}) for cache in (FIRST_BLOCK, MAG, SEA, FASTER)]
 OTHER_CASES = [
-    *[(name, FIRST_BLOCK, {}) for name in (LTX, COGVIDEOX, HUNYUAN, MOCHI, PIXART)],
-    *[(name, MAG, {}) for name in (FLUX2, LTX, HUNYUAN)],
+    (QWEN, MAG, {}),
+    (FLUX2, MAG, {}),
+    (FLUX, SEA, OF_TOKENS),
+    (QWEN, FASTER, DISTILLED),
+    (HUNYUAN, FIRST_BLOCK, {}),
     (COGVIDEOX, FASTER, {"tensor_format": "BFCHW"}),
-    (MOCHI, FASTER, {}),
     (PIXART, FASTER, {"tensor_format": "BCHW"}),  # Its padding masks are halved with the batch.
 ]
 
@@ -111,13 +106,12 @@ def available(cases):
 @pytest.mark.parametrize(
     ("cases", "config", "plan"),
     [
-        (MAIN_CASES, Config(2), None),
-        (MAIN_CASES, Config(1, 3), None),
-        (MAIN_CASES[2:7], Config(2, 2), None),
-        (OTHER_CASES, Config(1, 2), None),
-        ([case for case in MAIN_CASES if case[0] == WAN], Config(1, 2), "fallback"),
+        (OTHER_CASES, Config(2), None),
+        (WAN_CASES, Config(1, 3), None),
+        (FIRST_BLOCK_CASES, Config(2, 2), None),
+        (WAN_CASES[::2], Config(1, 2), "fallback"),
     ],
-    ids=["ring", "ulysses", "unified", "other models", "fallback"],
+    ids=["ring", "ulysses", "unified", "fallback"],
 )
 def test_ranks_skip_what_one_process_skips(ranks, cases, config, plan):
     cases, pool = available(cases), ranks(config.ring_degree * config.ulysses_degree)

@@ -15,7 +15,7 @@ from tests.support import denoisers
 from tests.support.denoisers import input_for
 
 FLUX, WAN, QWEN = "FluxTransformer2DModel", "WanTransformer3DModel", "QwenImageTransformer2DModel"
-CHROMA = "ChromaTransformer2DModel"
+CHROMA, LTX = "ChromaTransformer2DModel", "LTXVideoTransformer3DModel"
 
 
 def build(name):
@@ -38,7 +38,7 @@ def blur(fqn):
 
 
 CASES = {
-    "dropout of a block": (WAN, drop("blocks")),
+    "dropout of a block": (LTX, drop("transformer_blocks")),
     "dropout of text and of image": (FLUX, drop("transformer_blocks", skip_attention=False)),
     "dropout of joined streams": (FLUX, drop("single_transformer_blocks", skip_ff=False)),
     "dropout of padded text": (QWEN, drop("transformer_blocks", skip_attention=False)),

@@ -30,6 +30,7 @@ from tests.support.processes import Ranks
 FLUX, QWEN = "FluxTransformer2DModel", "QwenImageTransformer2DModel"
 WAN, PIXART = "WanTransformer3DModel", "PixArtTransformer2DModel"
 COGVIDEOX, NUCLEUS = "CogVideoXTransformer3DModel", "NucleusMoEImageTransformer2DModel"
+LTX = "LTXVideoTransformer3DModel"
 SETTINGS = {"one device": None, "ring": Config(2), "Ulysses": Config(1, 2)}
 VERDICTS = "WRONG", "CRASHES", "matches", "refused", "not tried"  # A class has its recipes' first.
 STEPS, TOLERANCE = 4, 2e-5  # relative, in float32
@@ -132,7 +133,8 @@ RECIPES = {
     "text K/V cache": (NUCLEUS, caching("text_kv_cache")),
     **{name: (WAN, guiding(name)) for name in GUIDERS},  # Those that need arguments follow.
     "AutoGuidance": (WAN, auto_guidance(1.0)),
-    "AutoGuidance with dropout": (WAN, auto_guidance(0.5)),
+    # torch draws a mask in the order of memory, and Wan's tokens are transposed in diffusers 0.36.
+    "AutoGuidance with dropout": (LTX, auto_guidance(0.5)),
     "LTX2Guidance": (WAN, guiding("LTX2Guidance", guidance_scale=3.0)),
     "PerturbedAttentionGuidance": (QWEN, PERTURBED),
     "PerturbedAttentionGuidance on PixArt": (PIXART, PERTURBED),

@@ -12,7 +12,11 @@ from .hook_adapter import HookAdapter
 
 
 class SkipDropout(HookAdapter):
-    """Layer skipping with a dropout between 0 and 1. It draws the mask that one process would."""
+    """Layer skipping with a dropout between 0 and 1. One mask is drawn for the whole sequence.
+
+    It is one process's mask, unless the layer's output isn't contiguous there: torch draws in the
+    order of memory.
+    """
 
     def install(self) -> None:
         self.replace(self.hook.fn_ref, "forward", self._forward)
