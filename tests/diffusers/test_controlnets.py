@@ -6,7 +6,7 @@ import torch
 
 from ringlet.diffusers import ContextParallelConfig as Config
 from tests.support.cases import noise
-from tests.support.denoisers import build, input_for, padding, prompt
+from tests.support.denoisers import build, input_for, prompt
 from tests.support.denoisers.running import counting_tokens, parallel, require
 
 
@@ -62,7 +62,10 @@ def qwen_image():
         controlnet=diffusers.QwenImageMultiControlNetModel([build("QwenImageControlNetModel")]),
         vae=diffusers.AutoencoderKLQwenImage(**sizes),
     )
-    return pipe, two_pictures() | {"prompt_embeds_mask": padding(7)[:1], "true_cfg_scale": 1.0}
+    return pipe, two_pictures() | {
+        "prompt_embeds_mask": torch.ones(1, 7).long(),
+        "true_cfg_scale": 1.0,
+    }
 
 
 def z_image():

@@ -50,7 +50,8 @@ def test_frames_put_each_token_in_its_own_frame_and_back(start, tokens, size):
 @torch.no_grad()
 def fused_with_lora(name, config=None):
     model = build(name)
-    model.fuse_qkv_projections()
+    if not diffusers.__version__.startswith("0.36"):  # It can't fuse the face adapter.
+        model.fuse_qkv_projections()
     with parallel(model, config):
         layers = ["to_q", "to_k", "to_kv", "to_qkv"]
         model.add_adapter(peft.LoraConfig(r=2, target_modules=layers, init_lora_weights=False))

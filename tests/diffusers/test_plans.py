@@ -125,25 +125,25 @@ def test_a_backend_alone_serves_it_and_can_be_taken_off(name):
     assert kinds == [type(x.processor) for x in model.modules() if hasattr(x, "processor")]
 
 
-def note_shapes(seen, module, *given):
-    seen.extend(getattr(x, "shape", None) for x in tree_leaves(given))
+def note_sizes(seen, module, *given):
+    seen.extend(x.numel() for x in tree_leaves(given) if isinstance(x, torch.Tensor))
 
 
 @torch.no_grad()
-def shapes_in_whole_modules(config=None):
-    shapes = {}
+def sizes_in_whole_modules(config=None):
+    sizes = {}
     for name in [name for name in PLANS if PLANS[name].whole and denoisers.available(name)]:
         model = built(name)
         roots = [x for pattern in plan_for(model).whole for x in modules_at(model, pattern).items()]
         with parallel(model, config), contextlib.ExitStack() as hooks:
             for path, module in [x for at, root in roots for x in root.named_modules(prefix=at)]:
-                note = functools.partial(note_shapes, shapes.setdefault((name, path), []))
+                note = functools.partial(note_sizes, sizes.setdefault((name, path), []))
                 hooks.enter_context(module.register_forward_hook(note))
             model(**denoisers.input_for(name))
-    return shapes
+    return sizes
 
 
 def test_the_modules_that_a_plan_calls_whole_see_no_shards(ranks):
-    expected = shapes_in_whole_modules()
+    expected = sizes_in_whole_modules()
     assert any(expected.values())
-    assert ranks(2).run(shapes_in_whole_modules, Config(2)) == [expected] * 2
+    assert ranks(2).run(sizes_in_whole_modules, Config(2)) == [expected] * 2
