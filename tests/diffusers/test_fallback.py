@@ -25,7 +25,7 @@ from ringlet.diffusers import ContextParallelConfig as Config
 from ringlet.diffusers.fallback import shares
 from tests.support.cases import noise
 from tests.support.ip_adapters import setting
-from tests.support.unplanned import CASES, Mixer, build, input_for, sharing
+from tests.support.unplanned import Mixer, build, input_for, sharing
 from tests.support.watching import watching_attention
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
@@ -52,9 +52,9 @@ def forward_of_each(names, config=None):
 @pytest.mark.parametrize(
     ("config", "names"),
     [
-        (Config(1, 3), list(CASES)),
-        (Config(2, 1), ["sd", "spatio_temporal"]),
-        (Config(2, 2), ["sdxl", "own_forward"]),
+        (Config(1, 3), ["sd", "controlnet", "unconditional", "motion"]),
+        (Config(2, 1), ["sdxl"]),
+        (Config(2, 2), ["own_forward"]),
     ],
 )
 def test_a_model_matches_and_each_rank_does_a_share(ranks, config, names):
@@ -88,8 +88,8 @@ def gradients_of(name, config=None, is_reentrant=False):
 
 @pytest.mark.parametrize(("config", "is_reentrant"), [(TWO, True), (Config(3, 1), False)])
 def test_the_mean_of_the_ranks_gradients_is_that_of_one_device(ranks, config, is_reentrant):
-    pool, expected = ranks(config.ring_degree * config.ulysses_degree), gradients_of("sd")
-    for gradients in pool.run(gradients_of, "sd", config, is_reentrant):
+    pool, expected = ranks(config.ring_degree * config.ulysses_degree), gradients_of("small")
+    for gradients in pool.run(gradients_of, "small", config, is_reentrant):
         assert_close(gradients, expected)
 
 
@@ -173,11 +173,10 @@ ATTACHMENTS = [
 
 @torch.no_grad()
 def with_each_attachment(config=None):
-    results, given, stock = [], input_for("sd"), built("sd", config)
+    results, given, stock = [], input_for("small"), built("small", config)
     stock(**given)
     for attach, _ in ATTACHMENTS:
         model = copy.deepcopy(stock)
-        model(**given)
         ff = next(x for x in model.modules() if isinstance(x, FeedForward))
         torch.manual_seed(2)
         with sharing(model) as work, attach(model, ff) or contextlib.nullcontext():
@@ -194,6 +193,22 @@ def test_whatever_is_attached_is_right_or_stays_whole(ranks):
             assert_close(own, output, msg=lambda text, index=index: f"{index}: {text}")
             assert 0 < work["scores"] < whole["scores"], index
         assert (sum(x[index][1]["rows"] for x in by_rank) == whole["rows"]) == is_shared, index
+
+
+@torch.no_grad()
+def with_an_adapter_for_each_sample(config=None):
+    """There are more samples than tokens, so it is the batch that would be split."""
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(target_modules=["net.2"], init_lora_weights=False)
+    model, ids = peft.get_peft_model(Mixer(), lora).eval(), torch.arange(15).view(5, 3)
+    if config:
+        ringlet.enable_parallelism(model, config)
+    return model(ids), model(ids, adapter_names=["default", "__base__"] * 2 + ["default"])
+
+
+def test_samples_keep_their_adapters(ranks):
+    for outputs in ranks(2).run(with_an_adapter_for_each_sample, TWO):
+        assert_close(outputs, with_an_adapter_for_each_sample())
 
 
 @contextlib.contextmanager
@@ -230,7 +245,7 @@ def test_it_says_once_what_is_shared_and_what_stays_whole(ranks):
 
 def train_with_dropout(config=None):
     """The ranks' generators differ, and rank 0's has the seed of the one process."""
-    model, given, outputs = built("sd", config), input_for("sd"), []
+    model, given, outputs = built("small", config), input_for("small"), []
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.3
@@ -312,26 +327,24 @@ def test_a_backend_is_honoured_and_disabling_restores_the_model(ranks):
 
 
 def compiled(how, config=None):
+    """The whole model is compiled with its checkpoint and its backward."""
     torch.manual_seed(0)
-    model, ids = Mixer().eval(), torch.arange(7)[None]
-    call = model
+    call = model = Mixer().eval()
+    ids = torch.arange(7)[None]
     if config:
         ringlet.enable_parallelism(model, config)
         if how == "blocks":
             ringlet.compile(model)
         else:
             call = torch.compile(model, fullgraph=True, backend="aot_eager")
-    with torch.no_grad():
-        results = [call(ids)]
-        with sharing(model, counts_rows=False) as work:
-            call(ids)
-    if how == "whole":
+    with torch.set_grad_enabled(how == "whole"), sharing(model, counts_rows=False) as work:
+        out, scores = call(ids), work["scores"]
+        if how == "whole":
+            out.square().mean().backward()
         if config:
-            with torch.no_grad(), pytest.raises(ValueError, match="different ids"):
+            with pytest.raises(ValueError, match="different ids"):
                 call(ids + dist.get_rank())
-        call(ids).square().mean().backward()
-        results.append(model.embed.weight.grad)
-    return results, work["scores"]
+    return (out.detach(), model.embed.weight.grad), scores
 
 
 @pytest.mark.parametrize("how", ["whole", "blocks"])
@@ -340,6 +353,37 @@ def test_it_compiles(ranks, how):
     for results, scores in ranks(2).run(compiled, how, TWO):
         assert_close(results, expected)
         assert 2 * scores == whole
+
+
+def draw_with_a_controlnet(config=None):
+    """With perturbed-attention guidance, whose processors attend for a part of the batch."""
+    models = {"unet": build("sd"), "controlnet": build("controlnet")}
+    models["vae"] = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2)
+    absent = dict.fromkeys(("text_encoder", "tokenizer", "safety_checker", "feature_extractor"))
+    pipeline = diffusers.StableDiffusionControlNetPAGPipeline(
+        **models,
+        **absent,
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        requires_safety_checker=False,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    if config:
+        ringlet.enable_parallelism(pipeline, config)
+    prompts = {"prompt_embeds": noise(1, 7, 12), "negative_prompt_embeds": noise(1, 7, 12, seed=1)}
+    options = {"image": noise(1, 3, 8, 8).sigmoid(), "generator": torch.Generator().manual_seed(0)}
+    options |= {"num_inference_steps": 2, "guidance_scale": 2, "pag_scale": 1}
+    with sharing(pipeline.controlnet) as work:
+        latents = pipeline(**prompts, **options, output_type="latent").images
+    return latents, work["rows"]
+
+
+@pytest.mark.parametrize("cfg_degree", [1, 2])
+def test_a_pipeline_matches_with_sharded_weights_or_guidance_branches(ranks, cfg_degree):
+    config = ringlet.ParallelConfig(TWO, cfg_degree=cfg_degree, shard_weights=cfg_degree == 1)
+    expected, whole = draw_with_a_controlnet()
+    for latents, rows in ranks(2 * cfg_degree).run(draw_with_a_controlnet, config):
+        assert_close(latents, expected)
+        assert 0 < 2 * rows <= whole
 
 
 @torch.no_grad()

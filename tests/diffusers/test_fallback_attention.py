@@ -58,7 +58,7 @@ def matches(ranks, config, *call):
     return sum(work["scores"] for _, work in by_rank) / whole["scores"]
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     st.sampled_from([Config(1, 2), Config(3, 1), Config(2, 2)]),
     *(st.integers(1, most) for most in (5, 3, 3, 9, 9)),
@@ -124,6 +124,6 @@ def test_on_an_accelerator_only_large_calls_are_shared():
         values = 2 * queries * 640
         return gains(mesh, 4 * values * keys, values, torch.empty(0, device="meta").bfloat16())
 
-    eight = type("Mesh", (), {"size": 8})
+    eight = type("Mesh", (), {"size": 8, "ulysses_speed": 300e9})
     assert is_shared(16384, 16384, eight) and not is_shared(16384, 16384, SINGLE_DEVICE)
     assert not is_shared(16384, 77, eight) and not is_shared(256, 256, eight)

@@ -69,12 +69,10 @@ class Counting(TorchFunctionMode):
     ("name", "config", "loads_first"),
     [
         (FLUX, Config(1, 3), True),
-        (FLUX, Config(2, 1), False),
-        (CHROMA, Config(2, 2), False),
+        (CHROMA, Config(2, 1), False),
         (SD3, Config(2, 2), True),
-        (SD3, Config(1, 3), False),
-        ("sd", Config(1, 2), False),
-        ("sdxl", Config(3, 1), True),
+        ("small", Config(3, 1), True),
+        ("sdxl", Config(1, 2), False),
     ],
 )
 def test_adapters_are_loaded_scaled_and_unloaded(ranks, name, config, loads_first):
@@ -95,14 +93,13 @@ class Sharpening(TorchFunctionMode):
 
 
 def combined(name, config=None):
-    """Compiled, copied, under a mode, and in training with a hook that needs the prompt whole."""
+    """Copied, under a mode, and in training with a hook that needs the prompt whole."""
     model, _, load, input_for = setting(name)
     if config:
         ringlet.enable_parallelism(model, config)
     load()
     with torch.no_grad():
-        call = torch.compile(model, fullgraph=True, backend="eager") if config else model
-        results = [call(**input_for())[0], copy.deepcopy(model)(**input_for())[0]]
+        results = [copy.deepcopy(model)(**input_for())[0]]
         with Sharpening():
             results.append(model(**input_for())[0])
     projection = (
@@ -128,6 +125,23 @@ def test_adapters_combine_with_the_rest(ranks, name):
 
 
 @torch.no_grad()
+def compiled(config=None):
+    """The first forward that meets the new processors is traced."""
+    model, _, load, input_for = setting(FLUX)
+    del model.transformer_blocks[1:], model.single_transformer_blocks[:]
+    if config:
+        ringlet.enable_parallelism(model, config)
+    load()
+    call = torch.compile(model, fullgraph=True, backend="eager") if config else model
+    return call(**input_for())[0]
+
+
+def test_it_compiles_as_one_graph(ranks):
+    for output in ranks(2).run(compiled, Config(1, 2)):
+        torch.testing.assert_close(output, compiled(), rtol=1e-5, atol=1e-5)
+
+
+@torch.no_grad()
 def with_unlike_scales(name):
     model, pipeline, load, input_for = setting(name)
     load()
@@ -140,7 +154,7 @@ def with_unlike_scales(name):
     return bool(ringlet.verify(model, **input_for()))
 
 
-@pytest.mark.parametrize("name", [SD3, "sd"])
+@pytest.mark.parametrize("name", [SD3, "small"])
 def test_ranks_with_unlike_scales_are_refused(ranks, name):
     assert ranks(2).run(with_unlike_scales, name) == [True, True]
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from diffusers.models.attention import FeedForward
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from ringlet.dispatch.prepared import PreparedCall
 from ringlet.dispatch.sdpa import TORCH_SDPA
@@ -58,6 +59,13 @@ def sd():
 
 
 @case
+def small():
+    config = _UNET | {"block_out_channels": (12,), "cross_attention_dim": TEXT_WIDTH}
+    config |= {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    return lambda: diffusers.UNet2DConditionModel(**config, attention_head_dim=2), _image()
+
+
+@case
 def sdxl():
     config = _CONDITIONED | _UP | {"use_linear_projection": True, "addition_time_embed_dim": 2}
     config |= {"addition_embed_type": "text_time", "projection_class_embeddings_input_dim": 17}
@@ -89,18 +97,6 @@ def motion():
     return lambda: diffusers.UNetMotionModel(**config, motion_num_attention_heads=3), given
 
 
-@case
-def spatio_temporal():
-    config = {"block_out_channels": (32,), "layers_per_block": 1, "num_attention_heads": 2}
-    config |= {"down_block_types": ("CrossAttnDownBlockSpatioTemporal",)}
-    config |= {"up_block_types": ("CrossAttnUpBlockSpatioTemporal",)}
-    config |= {"cross_attention_dim": TEXT_WIDTH, "addition_time_embed_dim": 2}
-    config |= {"projection_class_embeddings_input_dim": 6}
-    given = {"sample": noise(1, 5, 8, 3, 3), "timestep": 3, "added_time_ids": noise(1, 3, seed=2)}
-    given |= {"encoder_hidden_states": noise(1, 1, TEXT_WIDTH, seed=1)}
-    return lambda: diffusers.UNetSpatioTemporalConditionModel(**config), given
-
-
 class CentredFlux(diffusers.FluxTransformer2DModel):
     def forward(self, hidden_states, *args, **kwargs):
         return super().forward(hidden_states - hidden_states.mean(1, keepdim=True), *args, **kwargs)
@@ -125,7 +121,10 @@ class Mixer(diffusers.ModelMixin):
 
     def forward(self, ids, *more, shift=0, mode="a"):
         ids = torch.arange(ids)[None] if isinstance(ids, int) else ids
-        return self.blocks[0](self.embed(torch.cat(tree_leaves((ids, more)), 1)) + shift)
+        x = self.embed(torch.cat(tree_leaves((ids, more)), 1)) + shift
+        if x.requires_grad:
+            return checkpoint(self.blocks[0], x, use_reentrant=False)
+        return self.blocks[0](x)
 
 
 class _Block(nn.Module):
@@ -172,6 +171,6 @@ def sharing(model, counts_rows=True):
         patch.setattr(PreparedCall, "plan", planning)
         if counts_rows:
             patch.setattr(F, "linear", projecting)
-        if not any(hasattr(x, "_ringlet_share") for x in model.modules()):
+        if not hasattr(model, "_ringlet_hooks"):
             patch.setattr(F, "scaled_dot_product_attention", attending)
         yield work

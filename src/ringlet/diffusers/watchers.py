@@ -16,6 +16,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.utils import (
+    _disable_side_effect_safety_checks_for_current_subtracer as _with_side_effects,
+)
 from torch.overrides import _get_current_function_mode_stack
 
 from ..common.errors import UnsupportedError
@@ -135,11 +138,12 @@ def _say_that_it_gathers(name: str) -> None:
 def modes_set_to(modes: list[Any]) -> Iterator[None]:
     """torch can only add a mode on top of the others."""
     before = _get_current_function_mode_stack()
-    _set_modes(modes)
+    # Dynamo allows no side effect in a checkpoint, unless told. These two undo each other.
+    _with_side_effects(_set_modes, modes)
     try:
         yield
     finally:
-        _set_modes(before)
+        _with_side_effects(_set_modes, before)
 
 
 def _set_modes(modes: list[Any]) -> None:
@@ -149,6 +153,13 @@ def _set_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+def pass_on(func: Any, args: Any, kwargs: Any) -> Any:
+    """For a mode of ours. Under a mode, Dynamo fails on the `super()` in `Tensor.unflatten`."""
+    if func is Tensor.unflatten and torch.compiler.is_compiling():
+        func = torch.unflatten
+    return func(*args, **(kwargs or {}))
+
+
 class _Beneath(OwnMode):
     def __init__(self, attend: Callable[[Arguments], Tensor]) -> None:
         super().__init__()
@@ -156,7 +167,7 @@ class _Beneath(OwnMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not TORCH_SDPA:
-            return func(*args, **(kwargs or {}))
+            return pass_on(func, args, kwargs)
         passed = {**dict(zip(PARAMETERS, args, strict=False)), **(kwargs or {})}
         if missing := 4 - passed["query"].dim():  # A watcher may fold the heads into the batch.
             passed |= {name: passed[name][(None,) * missing] for name in PARAMETERS[:3]}

@@ -30,13 +30,12 @@ def sharing_attention(mesh: Callable[[], Mesh], settings: Settings) -> Iterator[
 
     `mesh` is asked at each call, since a model that attends by itself hasn't yet begun its forward.
     """
-    mode, stack = _Share(mesh, settings), _get_current_function_mode_stack()
-    others = [x for x in stack if not isinstance(x, _Share)]
+    others = [x for x in _get_current_function_mode_stack() if not isinstance(x, _Share)]
     is_replaced = F.scaled_dot_product_attention is scaled_dot_product_attention
     if is_replaced:  # Ours would reach no mode.
         F.scaled_dot_product_attention = TORCH_SDPA
     try:
-        with modes_set_to([mode, *others]) if stack else mode:
+        with modes_set_to([_Share(mesh, settings), *others]):
             yield
     finally:
         if is_replaced:

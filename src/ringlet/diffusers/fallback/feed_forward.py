@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...attachments import known
 from ...attachments.watch import TABLES, global_tables
@@ -73,19 +73,26 @@ class FeedForwardShare:
         linears = [x for x in layers if isinstance(x, nn.Linear)]
         self._flops = sum(2 * x.in_features * x.out_features for x in linears)  # of one token
         self._fewest_dims = 2 if type(module).__name__ in _PACKED else 3
+        # PEFT's hooks hand a layer an adapter or a task for each sample.
+        hooks = [hook for x in layers for hook in x._forward_pre_hooks.values()]
+        self._keeps_batch = any(known.home_of(hook).startswith("peft.") for hook in hooks)
 
     def __call__(self, mesh: Callable[[], Mesh], call: Any, args: Any, kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not self._shares(mesh(), x := args[0]):
             return call(*args, **kwargs)
         dim = x.dim() - 2
+        if x.shape[0] > x.shape[dim] and not self._keeps_batch:  # tokens first, or a few frames
+            dim = 0
+        if x.shape[dim] < mesh().size:
+            return call(x)
         sharding = Sharding(mesh(), x.shape[dim])
         return sharding.gather(call(split(sharding, x, dim)), dim)
 
     def _shares(self, mesh: Mesh, x: Any) -> bool:
-        if type(x) is not Tensor or x.dim() < self._fewest_dims or x.shape[-2] < mesh.size:
+        if type(x) is not Tensor or x.dim() < self._fewest_dims:
             return False
-        # Whole, it draws the mask of one process. A mode may do anything to any function.
-        is_watched = any([isinstance(x, torch.overrides.TorchFunctionMode) for x in watchers()])
-        if is_watched or any([dropout.training for dropout in self._dropouts]):
-            return False
+        if any([dropout.training for dropout in self._dropouts]):
+            return False  # Whole, it draws the mask of one process.
+        if any([isinstance(watcher, TorchFunctionMode) for watcher in watchers()]):
+            return False  # A mode may do anything to any function.
         return gains(mesh, x.numel() // x.shape[-1] * self._flops, x.numel(), x)

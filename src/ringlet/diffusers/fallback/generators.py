@@ -55,8 +55,11 @@ class SameDraws:
 
 
 def _generators_of(device: torch.device) -> list[torch.Generator]:
-    generators = getattr(torch.get_device_module(device), "default_generators", ())
-    return [generators[device.index or 0]] if generators else []
+    """An offloaded model moves input from the CPU to the current accelerator."""
+    module = torch.get_device_module(None if device.type == "cpu" else device)
+    if not (generators := getattr(module, "default_generators", ())):
+        return []
+    return [generators[module.current_device() if device.index is None else device.index]]
 
 
 def _seed_from(states: list[Tensor], salt: bytes = b"") -> int:

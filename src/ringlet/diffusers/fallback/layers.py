@@ -176,11 +176,13 @@ def _put(module: Any, layers: FallbackLayers | None, share: Share | None) -> Non
 
 @functools.cache
 def _sharing(kind: Any) -> type:
+    call = kind.__call__  # Dynamo can't look it up on a class that is allowed in its graph.
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (served := getattr(self, "_ringlet_share", None)) is None:  # FSDP has subclassed ours.
-            return kind.__call__(self, *args, **kwargs)
+            return call(self, *args, **kwargs)
         layers, share = served
-        return share(layers.mesh, functools.partial(kind.__call__, self), args, kwargs)
+        return share(layers.mesh, functools.partial(call, self), args, kwargs)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return _blank, (kind,), *kind.__reduce_ex__(self, 2)[2:]  # No module holds the subclass.

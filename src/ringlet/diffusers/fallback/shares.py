@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ...parallel.mesh import Mesh
 from ...parallel.sharding import Sharding
-from ...parallel.speeds import DENSE_FLOPS, KERNEL_SECONDS, TRANSFER_SECONDS, Topology
+from ...parallel.speeds import DENSE_FLOPS, KERNEL_SECONDS, TRANSFER_SECONDS
 
-# Assumed: a gather, with the copies that bring the shares into order.
-_LATENCY, _BYTES_A_SECOND = TRANSFER_SECONDS + 3 * KERNEL_SECONDS, Topology().inside_node / 1.5
+# Assumed, for a gather with the copies that bring the shares into order.
+_LATENCY, _SLOWER_THAN_THE_LINK = TRANSFER_SECONDS + 3 * KERNEL_SECONDS, 1.5
 
 
 def gains(mesh: Mesh, flops: int, values: int, like: Tensor) -> bool:
@@ -22,8 +22,8 @@ def gains(mesh: Mesh, flops: int, values: int, like: Tensor) -> bool:
         return False
     if like.device.type == "cpu":
         return True
-    saved = flops / DENSE_FLOPS - values * like.element_size() / _BYTES_A_SECOND
-    return saved * (mesh.size - 1) / mesh.size > _LATENCY
+    transfer = values * like.element_size() / mesh.ulysses_speed * _SLOWER_THAN_THE_LINK
+    return (flops / DENSE_FLOPS - transfer) * (mesh.size - 1) / mesh.size > _LATENCY
 
 
 def split(sharding: Sharding, x: Tensor, dim: int) -> Tensor:
