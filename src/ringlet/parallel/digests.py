@@ -11,7 +11,8 @@ _LARGEST = 1e12  # Sums of squares of such numbers stay finite.
 
 def checksum(x: Tensor, words_in_a_run: int = 1) -> Tensor:
     """One int64 from the bits of `x`. Longer runs are quicker, but blind to the order in a run."""
-    data, run = x.resolve_conj().contiguous().view(-1).view(torch.uint8), 8 * words_in_a_run
+    x = x.resolve_conj().squeeze()  # One expanded element counts as contiguous, with stride 0.
+    data, run = x.contiguous().view(-1).view(torch.uint8), 8 * words_in_a_run
     if len(data) % run or data.storage_offset() % 8:
         data = F.pad(data, (0, run - len(data) % run))
     sums = data.view(torch.int64).view(-1, words_in_a_run).sum(1)

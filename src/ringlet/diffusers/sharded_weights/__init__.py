@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...common.errors import UnsupportedError
+from ...compiler.cuda_graphs import Replayer
 from ...parallel.mesh import Mesh
 from ...parallel.same_weights import difference_in_weights, has_sharded_weights
 from .refusals import unfit_hook, unfit_weight
@@ -39,6 +40,8 @@ def shard(model: Any, mesh: Mesh) -> None:
         from .methods import replace_methods
         from .shards import Group
 
+        if isinstance(model._compiled_call_impl, Replayer):  # Its graphs keep the whole weights.
+            model._compiled_call_impl.forget()
         model._ringlet_gathering = Gathering(model, Group(mesh))
         replace_methods(model._ringlet_gathering)
 

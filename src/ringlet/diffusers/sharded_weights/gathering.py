@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,8 @@ from .refusals import is_offloaded_whole, unfit_hook
 from .schedule import Lap
 from .shards import Group, is_shard, outside_autograd
 from .units import ROOT, Unit, units_of
+
+GATHERINGS: "weakref.WeakSet[Gathering]" = weakref.WeakSet()
 
 
 class Gathering:
@@ -40,11 +43,17 @@ class Gathering:
             for door in unit.doors:
                 before, after = (functools.partial(x, name) for x in (self._before, self._after))
                 unit.add_hooks(door, before, after)
+        GATHERINGS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_top": None, "_marks": [], "_averaged": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        GATHERINGS.add(self)
+
     def remove(self) -> None:
+        GATHERINGS.discard(self)
         for unit in self.units.values():
             unit.remove_hooks()
         for handle in self._averaged.values():
@@ -52,12 +61,15 @@ class Gathering:
         self._drop_holders()
 
     def stand_by(self) -> None:
-        self._begin(self.model, ROOT)
-        self._end()
+        try:
+            self._begin(self.model, ROOT)
+        finally:
+            if self._entry is not None:
+                self._end()
 
     def notice_a_move(self) -> None:
         """FSDP would keep the shards' old memory until the next forward."""
-        if self._lap is None and self._marks != _marks_of(self._shards()):
+        if self._lap is None and self._marks != _marks_of(self.shards()):
             self._drop_holders()
 
     @torch.compiler.disable
@@ -66,7 +78,7 @@ class Gathering:
         if self._lap is None and _is_in_backward():  # Checkpointing runs a block again.
             unit.hook_only(door)
             return self._enter_autograd(unit, door, args, kwargs)
-        if self._lap is None or door is self._entry:
+        if self._entry is None or door is self._entry:
             self._begin(door, unit.doors[door])
             if torch.is_grad_enabled():
                 self._average_whole_gradients()
@@ -110,26 +122,28 @@ class Gathering:
     def _begin(self, door: nn.Module, path: str) -> None:
         if is_offloaded_whole(self.model) and self._lap is None:
             self.model._hf_hook.pre_forward(self.model)  # type: ignore[union-attr, operator]
-        self._agree(path, shards := self._shards())
-        if self._marks != _marks_of(shards):
-            self._build_holders(shards[0].device)
-        root = self.units[ROOT]
-        with self._on_device():
-            root.start()
-            self._lap = Lap(self.units, self._orders.setdefault(path, []), self.group)
-            root.wait()
-        root.hook_only(door)
+        shards = self.shards()
+        device = (shards[0] if shards else next(self.model.parameters())).device
+        self._agree(path, shards, device)
+        if self._top is None or self._marks != _marks_of(shards):
+            self._build_holders(device)
         self._entry = door
+        self._lap = Lap(self.units, self._orders.setdefault(path, []), self.group)
+        self.units[ROOT].hook_only(door)
+        with self._on_device():
+            self._lap.gather(ROOT)
 
     def _end(self) -> bool:
-        lap, self._lap, self._entry = self._lap, None, None
-        assert lap
+        assert self._lap
+        self._entry = None
+        self.units[ROOT].hook_all()
         with self._on_device():
-            self.units[ROOT].release()
-            return lap.finish()
+            called_alike = self._lap.finish()
+        self._lap = None  # One that is left unfinished stops the next forward.
+        return called_alike
 
-    def _agree(self, path: str, shards: list[Any]) -> None:
-        name, device = type(self.model).__name__, shards[0].device
+    def _agree(self, path: str, shards: list[Any], device: torch.device) -> None:
+        name = type(self.model).__name__
         reason = unfit_hook(self.model, self._modules)
         fields = {
             "the model whose sharded weights are needed": f"{name}.{path}".rstrip("."),
@@ -161,7 +175,7 @@ class Gathering:
                 agreement.in_forward = True
             raise
 
-    def _shards(self) -> list[Any]:
+    def shards(self) -> list[Any]:
         places = (place for unit in self.units.values() for place in unit.places)
         return [x for module, name in places if is_shard(x := module._parameters.get(name))]
 
@@ -174,7 +188,7 @@ class Gathering:
                 unit.hold(device_mesh)
             self._top.holders = nn.ModuleList(x for y in self.units.values() for x in y.holders)
             fully_shard(self._top, mesh=device_mesh)._get_fsdp_state()._lazy_init()
-        self._marks = _marks_of(self._shards())  # FSDP has padded the short shards.
+        self._marks = _marks_of(self.shards())  # FSDP has padded the short shards.
 
     def _drop_holders(self) -> None:
         if self._top is not None:
@@ -201,7 +215,7 @@ class Gathering:
 
 
 def _marks_of(shards: list[Any]) -> list[Any]:
-    return [(id(x), x._local_tensor.data_ptr(), x.requires_grad) for x in shards]
+    return [(id(x), x._local_tensor.data_ptr(), x.dtype, x.requires_grad) for x in shards]
 
 
 def _is_in_backward() -> bool:

@@ -7,19 +7,23 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from ...common.errors import UnsupportedError
 from ...parallel.same_weights import describe_weights
-from .gathering import Gathering
+from .gathering import GATHERINGS, Gathering
 from .refusals import GROUP_OFFLOADING, LAYERWISE_CASTING
 from .shards import by_parameter, is_shard, outside_autograd, places_in
 
 _OWNER = "_ringlet_sharded_by"  # on each module that has a shard
+_DATA: Any = torch.Tensor.data
+_EARLIER = "Add them before ringlet.enable_parallelism."
 
 
 def _apply(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
     """It is behind `to`, `cuda` and `half`."""
-    result = stock(*args, **kwargs)
+    with outside_autograd():
+        result = stock(*args, **kwargs)
     gathering.notice_a_move()
     return result
 
@@ -30,7 +34,7 @@ def _save(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
 
 
-def _merge(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_whole_weights(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT changes one layer's whole weight, and each rank keeps its rows."""
     layer, group = stock.__self__, gathering.group
     if not any(map(is_shard, layer.parameters())):  # Some adapters merge inside a forward.
@@ -47,6 +51,21 @@ def _merge(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _add_adapter(gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Plain LoRA needs only the weight's shape. DoRA reads the weight, and PiSSA changes it."""
+    options = dict(kwargs)
+    for config in [x for x in (*args, *kwargs.values()) if hasattr(x, "peft_type")]:
+        options |= vars(config)
+    is_plain = options.get("init_lora_weights") in (True, False, "gaussian")
+    if is_plain and not options.get("use_dora") and _is_lora(stock.__self__):
+        return stock(*args, **kwargs)
+    return _on_whole_weights(gathering, stock, *args, **kwargs)
+
+
+def _is_lora(layer: nn.Module) -> bool:
+    return type(layer).__module__ == "peft.tuners.lora.layer"
+
+
 def _refuse(reason: str, gathering: Gathering, stock: Any, *args: Any, **kwargs: Any) -> Any:
     name = type(gathering.model).__name__
     raise UnsupportedError(f"shard_weights is True, so {name} can't take {reason}")
@@ -57,11 +76,14 @@ _OF_THE_MODEL: dict[str, Callable[..., Any]] = {
     "save_pretrained": _save,
     "enable_group_offload": functools.partial(_refuse, GROUP_OFFLOADING),
     "enable_layerwise_casting": functools.partial(_refuse, LAYERWISE_CASTING),
-    "fuse_qkv_projections": functools.partial(
-        _refuse, "fused projections now. Fuse them before ringlet.enable_parallelism."
-    ),
+    "fuse_qkv_projections": functools.partial(_refuse, f"fused projections. {_EARLIER}"),
+    "resize_token_embeddings": functools.partial(_refuse, f"new tokens. {_EARLIER}"),
 }
-_OF_AN_ADAPTER: dict[str, Callable[..., Any]] = {"merge": _merge, "unmerge": _merge}
+_OF_AN_ADAPTER: dict[str, Callable[..., Any]] = {
+    "merge": _on_whole_weights,
+    "unmerge": _on_whole_weights,
+    "update_layer": _add_adapter,
+}
 
 
 class _Replacement(functools.partial[Any]):
@@ -76,7 +98,7 @@ def replace_methods(gathering: Gathering) -> None:
     for module in gathering.model.modules():
         for name, child in module.named_children():
             _notice_adapter(module, name, child)
-    _notice_later_adapters()
+    _watch_torch()
 
 
 def restore_methods(model: nn.Module) -> None:
@@ -99,7 +121,25 @@ def _notice_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> No
         _replace(parent, _OF_AN_ADAPTER, vars(child)[_OWNER])
 
 
+def _set_data(x: Any, value: Any) -> None:
+    """A DTensor ignores `weight.data = value`, which is how many scripts merge weights."""
+    owner = next((each for each in GATHERINGS if any(x is y for y in each.shards())), None)
+    if owner is None:
+        return _DATA.__set__(x, value)
+    if (value.shape, value.dtype, value.device) != (x.shape, x.dtype, x.device):
+        raise UnsupportedError(
+            f"shard_weights is True, so a weight of {list(x.shape)} in {x.dtype} on {x.device} "
+            f"can't take data of {list(value.shape)} in {value.dtype} on {value.device}. Call "
+            "model.to(...), or replace the weight before ringlet.enable_parallelism."
+        )
+    with outside_autograd():
+        is_split = is_shard(value) and value.placements == x.placements
+        whole = value.full_tensor() if is_shard(value) and not is_split else value
+        x._local_tensor.copy_(value._local_tensor if is_split else owner.group.rows_of(whole))
+
+
 @functools.cache
-def _notice_later_adapters() -> None:
-    """PEFT wraps a layer without a word to the model."""
+def _watch_torch() -> None:
+    """PEFT wraps a layer, and a script sets a weight's data, without a word to the model."""
+    DTensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
     nn.modules.module.register_module_module_registration_hook(_notice_adapter)

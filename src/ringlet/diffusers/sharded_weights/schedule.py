@@ -15,28 +15,32 @@ no rank calls, such as a text encoder's vision tower, is never gathered.
 from collections import deque
 
 from .shards import Group
-from .units import Unit
+from .units import ROOT, Unit
 
 
 class Lap:
-    """See Note [Laps]. It adds to `order` what it learns."""
+    """See Note [Laps]. It adds to `order` what it learns.
+
+    A gather is struck off only when it has ended, so `finish` repeats one that ran out of memory.
+    """
 
     def __init__(self, units: dict[str, Unit], order: list[str], group: Group) -> None:
         self._units, self._order, self._group = units, order, group
-        self._ahead = deque(order)  # The first of them is on its way.
-        self._held: str | None = None
+        self._ahead = deque([ROOT, *order])
+        self._held: str | None = None  # beside the root, which stays to the end
         self._called: list[str] = []
-        self._prefetch()
 
     def gather(self, name: str) -> None:
-        """It stays until another is needed."""
+        """A block stays until another is needed."""
         if name == self._held:
             return
         self.release()
-        self._called.append(name)
-        if not self._go_as_far_as(name):
+        if name != ROOT:
+            self._held = name
+            self._called.append(name)
+        self._go_as_far_as(name)
+        if not self._units[name].is_gathered:
             self._ask_for(name)
-        self._held = name
 
     def release(self) -> None:
         if self._held is not None:
@@ -46,6 +50,7 @@ class Lap:
     def finish(self) -> bool:
         """Serve the other ranks until all have finished. Return whether all called alike."""
         self.release()
+        self._units[ROOT].release()
         self._go_as_far_as(None)
         while (calls := self._ask_for(None)) is None:
             pass
@@ -57,30 +62,27 @@ class Lap:
                 place = self._order.index(name) + 1
         return all(called == self._called for called in calls)
 
-    def _prefetch(self) -> None:
+    def _go_as_far_as(self, wanted: str | None) -> None:
+        while self._ahead:
+            self._take_next(wanted)
+            if wanted is not None and self._units[wanted].is_gathered:
+                break
         if self._ahead:
             self._units[self._ahead[0]].start()
 
-    def _go_as_far_as(self, wanted: str | None) -> bool:
-        while self._ahead:
-            name = self._ahead.popleft()
-            self._keep_if(name == wanted, name)
-            self._prefetch()
-            if name == wanted:
-                return True
-        return False
+    def _take_next(self, wanted: str | None) -> None:
+        unit = self._units[self._ahead[0]]
+        unit.start()
+        unit.wait()
+        if self._ahead.popleft() != wanted:
+            unit.release()
 
     def _ask_for(self, wanted: str | None) -> list[list[str]] | None:
         """If no rank wants a block, return the blocks that each has called."""
         answers = self._group.share(self._called if wanted is None else wanted)
-        names = sorted({x for x in answers if isinstance(x, str)})
-        for name in names:
-            self._units[name].start()
-            self._keep_if(name == wanted, name)
-        return None if names else answers
-
-    def _keep_if(self, is_wanted: bool, name: str) -> None:
-        if is_wanted:
-            self._units[name].wait()
-        else:
-            self._units[name].release()
+        if not (names := {x for x in answers if isinstance(x, str)}):
+            return answers
+        self._ahead += sorted(names)
+        while self._ahead:
+            self._take_next(wanted)
+        return None

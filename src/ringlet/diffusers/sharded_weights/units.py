@@ -57,6 +57,7 @@ class Unit:
         self.places: list[Place] = []
         self.doors: dict[nn.Module, str] = {}  # with their paths
         self.holders: list[Any] = []
+        self.is_gathered = False
         self._pending: list[Any] = []
         self._hooks: list[tuple[nn.Module, Any, Any, Any, Any]] = []
 
@@ -73,18 +74,22 @@ class Unit:
 
     def start(self) -> None:
         """The gather runs beside later work, and waits only for earlier work."""
-        with outside_autograd():
-            self._pending = [holder.unshard(async_op=True) for holder in self.holders]
+        if not self._pending:
+            with outside_autograd():
+                self._pending = [holder.unshard(async_op=True) for holder in self.holders]
 
     def wait(self) -> None:
         with outside_autograd():
-            while self._pending:
-                self._pending.pop(0).wait()
+            for handle in self._pending:
+                handle.wait()
+        self._pending, self.is_gathered = [], True
 
     def release(self) -> None:
-        self.wait()
+        if not self.is_gathered:
+            return
         for holder in self.holders:
             holder.reshard()
+        self.is_gathered = False
         torch.clear_autocast_cache()  # It would keep a cast copy of every whole weight.
         self.hook_all()
 
@@ -113,7 +118,7 @@ class Unit:
 
     def hook_only(self, entered: nn.Module | None) -> None:
         for door, first, _, last, _ in self._hooks:
-            if door is entered:  # The user's hooks and Ringlet's others still have the weights.
+            if door is entered:  # Last, because it may wait for peers that others tell of errors.
                 door._forward_hooks.move_to_end(last.id)  # type: ignore[attr-defined]
             elif door is not self.module and door._forward_pre_hooks.pop(first.id, None):
                 del door._forward_hooks[last.id]
@@ -145,13 +150,13 @@ def units_of(model: nn.Module) -> dict[str, Unit]:
             units[names.pop() if len(names) == 1 else ROOT].places += places
     units = {name: unit for name, unit in units.items() if unit.places or name == ROOT}
 
-    for unit in units.values():
-        unit.doors = {x: paths[x] for x in (unit.module, *(module for module, _ in unit.places))}
-    # A pipeline may call a part of the model, such as a language model without its head.
-    taken = {door for unit in units.values() for door in unit.doors}
-    for module, path in paths.items():
-        if module not in homes and module not in taken and _size(module):
-            units[ROOT].doors[module] = path
+    # A pipeline may call any part of the model, such as a language model without its head.
+    outer = [x for x in paths if x not in homes and _size(x)]
+    doors = {x: ROOT for x in (*outer, *(module for module, _ in units[ROOT].places))}
+    for name, unit in list(units.items())[1:]:  # A call of these gathers the root as well.
+        doors |= {x: name for x in (unit.module, *(module for module, _ in unit.places))}
+    for door, name in doors.items():
+        units[name].doors[door] = paths[door]
     return units
 
 
