@@ -199,10 +199,11 @@ def test_compile_changes_no_bit_of_the_output_conversion(output_type, dtype):
     expected = convert()
     ringlet.compile(flux)
     ringlet.compile(film)
-    assert "postprocess" in vars(film.video_processor)
+    assert "postprocess_video" in vars(film.video_processor)
     torch.testing.assert_close(convert(), expected, rtol=0, atol=0)
 
 
+@torch.no_grad()
 def vaes_over_nccl():
     """For each family, the errors of one process and of each shared call, against float32."""
     errors = {}
@@ -216,7 +217,8 @@ def vaes_over_nccl():
         ringlet.compile(vae)
         with mock.patch.object(logging.getLogger("ringlet"), "warning") as warning:
             shared = [vaes.round_trip(vae, x.bfloat16())[1] for x in pictures]
-        assert not [call for call in warning.call_args_list if "is compiling" not in call.args[0]]
+        said = [call.args[0] for call in warning.call_args_list]
+        assert all("is compiling" in message for message in said), said
         errors[name] = [max(map(oracle.relative_error, x, exact)) for x in (alone, shared)]
     return errors
 

@@ -4,11 +4,13 @@ On eight GPUs, four steps of FLUX take about as long as this work would.
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import PIL.Image
 import torch
 from diffusers.image_processor import VaeImageProcessor
+from diffusers.video_processor import VideoProcessor
 from torch import Tensor
 
 from ..compiler.cuda_graphs import Replayer
@@ -30,26 +32,44 @@ def replay_text_encoder(encoder: Any) -> None:
 
 
 def convert_output_on_device(pipeline: Any) -> None:
+    """diffusers transposes, widens, rounds and stacks the pixels on the host."""
     for name in ("image_processor", "video_processor"):
         processor: Any = getattr(pipeline, name, None)
-        is_stock = getattr(type(processor), "postprocess", None) is VaeImageProcessor.postprocess
-        if is_stock and "postprocess" not in vars(processor):
-            processor.postprocess = _Postprocess(processor)
+        if _is_stock(processor, VaeImageProcessor.postprocess):
+            processor.postprocess = functools.partial(_postprocess, processor)
+            if _is_stock(processor, VideoProcessor.postprocess_video):
+                processor.postprocess_video = functools.partial(_postprocess_video, processor)
 
 
-class _Postprocess:
-    """diffusers transposes, widens and rounds the pixels on the host, in one thread."""
+def _is_stock(processor: Any, method: Any) -> bool:
+    return getattr(getattr(processor, method.__name__, None), "__func__", None) is method
 
-    def __init__(self, processor: VaeImageProcessor) -> None:
-        self._processor = processor
 
-    def __call__(self, image: Any, output_type: str = "pil", *args: Any, **kwargs: Any) -> Any:
-        own, processor = VaeImageProcessor.postprocess, self._processor
-        is_rgb = isinstance(image, Tensor) and image.dim() == 4 and image.shape[1] == 3
-        if not is_rgb or output_type not in ("pil", "np"):
-            return own(processor, image, output_type, *args, **kwargs)
-        pixels = own(processor, image, "pt", *args, **kwargs).permute(0, 2, 3, 1).contiguous()
-        if output_type == "np":
-            return pixels.float().cpu().numpy()
-        pixels = (pixels.float() * 255).round().to(torch.uint8).cpu().numpy()
-        return [PIL.Image.fromarray(picture) for picture in pixels]
+def _postprocess(
+    processor: Any, image: Any, output_type: str = "pil", *args: Any, **kw: Any
+) -> Any:
+    own = functools.partial(VaeImageProcessor.postprocess, processor, image)
+    if output_type not in ("pil", "np") or not _is_rgb(image, dims=4):
+        return own(output_type, *args, **kw)
+    pixels = own("pt", *args, **kw)
+    if output_type == "np":
+        return _as_array(pixels, torch.float32)
+    return list(map(PIL.Image.fromarray, _as_array((pixels.float() * 255).round(), torch.uint8)))
+
+
+def _postprocess_video(processor: Any, video: Any, output_type: str = "np", **kw: Any) -> Any:
+    own = functools.partial(VideoProcessor.postprocess_video, processor, video)
+    if output_type != "np" or not _is_rgb(video, dims=5):
+        return own(output_type, **kw)
+    return _as_array(own("pt", **kw), torch.float32)
+
+
+def _is_rgb(x: Any, dims: int) -> bool:
+    return isinstance(x, Tensor) and x.dim() == dims and x.shape[1] == 3
+
+
+def _as_array(pixels: Tensor, dtype: torch.dtype) -> Any:
+    """With the colours last."""
+    pixels = pixels.movedim(-3, -1).contiguous().to(dtype)
+    # Touching new pages takes longer than the copy. The host does it while the GPU still decodes.
+    return torch.zeros_like(pixels, device="cpu").copy_(pixels).numpy()

@@ -190,6 +190,8 @@ def _cost(
         compute = (ring - 1) * speeds.KERNEL_SECONDS
         for (pairs, passed_on), times in steps:
             step, passing = per_pair * pairs / speeds.ATTENTION_FLOPS, 0.0
+            if ring > 1 and pairs:
+                step += speeds.ring_step_overhead(step, work.batch * heads * pooled, work.head_size)
             if size := passed_on * kv:
                 step, passing = speeds.beside_transfer(step, size, topology.between_nodes)
             compute += times * max(step, passing and passing + speeds.TRANSFER_SECONDS)

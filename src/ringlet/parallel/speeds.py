@@ -9,6 +9,7 @@ LAYER_SECONDS = 100e-6  # what a layer costs however few its tokens, such as rea
 KERNEL_SECONDS = 10e-6  # starting and draining one attention kernel
 
 SM_COUNT = 132
+_MEMORY_BYTES, _TILE_ROWS = 2.5e12, 128  # in a second; the queries of a work tile
 
 # Assumed.
 TRANSFER_SECONDS = 15e-6  # the latency of one collective
@@ -43,6 +44,15 @@ def beside_transfer(compute: float, size: float, speed: float) -> tuple[float, f
     spare = spare_for(size, compute)
     speed = min(speed, spare * _BYTES_BY_SM)
     return compute * SM_COUNT / (SM_COUNT - spare), size / speed
+
+
+def ring_step_overhead(compute: float, queries: int, head_size: int) -> float:
+    """A ring's step has no Stream-K, so on average half of its last wave is idle.
+
+    It also reads and writes the fp32 result that it merges with. `queries` counts all heads'.
+    """
+    waves = max(queries / _TILE_ROWS / SM_COUNT, 1)
+    return compute / waves / 2 + 2 * 4 * queries * head_size / _MEMORY_BYTES
 
 
 def ulysses_seconds(compute: float, size: float, speed: float, groups: int) -> float:
