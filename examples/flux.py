@@ -24,7 +24,8 @@ if device == "cuda":
 dist.init_process_group(dist.get_default_backend_for_device(device))
 
 pipeline = DiffusionPipeline.from_pretrained(args.model, torch_dtype=dtype).to(device)
-config = ringlet.ContextParallelConfig(ulysses_degree=dist.get_world_size())
+context = ringlet.ContextParallelConfig(ulysses_degree=dist.get_world_size())
+config = ringlet.ParallelConfig(context, parallel_vae=True)
 ringlet.enable_parallelism(pipeline, config)
 
 [image] = pipeline(

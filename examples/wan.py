@@ -27,11 +27,12 @@ if device == "cuda":
 dist.init_process_group(dist.get_default_backend_for_device(device))
 
 dtypes = {"default": dtype, "vae": torch.float32}
-pipeline = DiffusionPipeline.from_pretrained(args.model, torch_dtype=dtypes).to(device)
-# The 1.3B model has 12 heads, which 8 ranks don't share evenly. A ring doesn't mind.
-ringlet.enable_parallelism(pipeline, ringlet.ContextParallelConfig(dist.get_world_size()))
-
+pipeline = DiffusionPipeline.from_pretrained(args.model, torch_dtype=dtypes)
 frames, height, width = args.shape
+config = ringlet.ParallelConfig.auto(pipeline, num_frames=frames, height=height, width=width)
+ringlet.enable_parallelism(pipeline, config)
+pipeline.to(device)  # If the weights had to be sharded, only this rank's share moves.
+
 [video] = pipeline(
     "A cat walks along a garden wall",
     num_frames=frames,
