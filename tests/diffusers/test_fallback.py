@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ringlet
 from ringlet.diffusers import ContextParallelConfig as Config
 from ringlet.diffusers.fallback import shares
+from ringlet.diffusers.internals import VERSION
 from tests.support.cases import noise
 from tests.support.ip_adapters import setting
 from tests.support.unplanned import Mixer, build, input_for, sharing
@@ -149,7 +150,9 @@ def with_a_model_hook(module):
 
 
 def offload(model):
-    apply_group_offloading(model, torch.device("cpu"), offload_type="leaf_level")
+    if VERSION > (0, 36):  # That one can't offload groups without an accelerator.
+        apply_group_offloading(model, torch.device("cpu"), offload_type="leaf_level")
+    model.enable_layerwise_casting(torch.float64, torch.float32)
 
 
 # What is attached, and whether the feed-forward module `ff` is still shared.

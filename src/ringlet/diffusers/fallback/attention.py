@@ -31,7 +31,8 @@ def sharing_attention(mesh: Callable[[], Mesh], settings: Settings) -> Iterator[
     `mesh` is asked at each call, since a model that attends by itself hasn't yet begun its forward.
     """
     others = [x for x in _get_current_function_mode_stack() if not isinstance(x, _Share)]
-    is_replaced = F.scaled_dot_product_attention is scaled_dot_product_attention
+    function: Any = F.scaled_dot_product_attention
+    is_replaced = function is scaled_dot_product_attention
     if is_replaced:  # Ours would reach no mode.
         F.scaled_dot_product_attention = TORCH_SDPA
     try:
@@ -39,7 +40,7 @@ def sharing_attention(mesh: Callable[[], Mesh], settings: Settings) -> Iterator[
             yield
     finally:
         if is_replaced:
-            F.scaled_dot_product_attention = scaled_dot_product_attention
+            F.scaled_dot_product_attention = function
 
 
 class _Share(OwnMode):

@@ -165,7 +165,7 @@ def _share_attention(
 
 def _put(module: Any, layers: FallbackLayers | None, share: Share | None) -> None:
     """A subclass leads the calls, because torch's hooks can't undo a mode after a Ctrl-C."""
-    kind = type(module)
+    kind: Any = type(module)
     if share is not None:
         vars(module)["_ringlet_share"] = layers, share
         if not hasattr(kind, "_ringlet_base"):
