@@ -80,8 +80,10 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> Non
     total, wire = bytes_held(model), NoWire()
     whole = ringlet.ParallelConfig(ringlet.ContextParallelConfig(ulysses_degree=options.ranks))
 
-    def step() -> Tensor:
-        return model(**given, return_dict=False)[0]
+    outputs: list[Tensor] = []
+
+    def step() -> None:
+        outputs[:] = model(**given, return_dict=False)
 
     with one_rank_of(whole):
         for config in (whole, dataclasses.replace(whole, shard_weights=True)):
@@ -96,8 +98,7 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> Non
                 for unit in model._ringlet_gathering.units.values():
                     for holder in unit.holders:
                         holder.set_custom_all_gather(wire)
-            outputs: list[Tensor] = []
-            times = [seconds_for(lambda kept=outputs: kept.append(step()), 1, device)]
+            times = [seconds_for(step, 1, device)]
             gathered = wire.bytes
             while len(times) < 2 or (device.type == "cuda" and sum(times) < _SECONDS):
                 times.append(seconds_for(step, 1, device))

@@ -149,6 +149,12 @@ def memory():
     assert total - 11 * block <= max(counts) < total - 10.5 * block  # the root, and one block
     assert started == [*range(3, 14), 13]  # The next block was on its way, and each came once.
 
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ulysses"))
+    inner = ringlet.ContextParallelConfig(ulysses_degree=2, mesh=mesh)
+    ringlet.enable_parallelism(model, ringlet.ParallelConfig(inner, shard_weights=True))
+    close(run(model), expected)
+    assert 0.5 <= share_held(model) < 0.55
+
 
 def test_a_rank_of_four_holds_its_share_and_one_block(ranks):
     ranks(4).run(memory)
@@ -379,12 +385,14 @@ def moving_and_saving(saved, folder):
 
     torch.manual_seed(0)
     sizes = {"transformer.transformer_blocks.0.attn.to_q": 64}
-    sizes["text_encoder.text_model.encoder.layers.0.self_attn.q_proj"] = 32
+    [path] = [path for path, _ in plain.text_encoder.named_modules() if path.endswith("q_proj")]
+    sizes[f"text_encoder.{path}"] = 32
     lora = {f"{path}.lora_A.weight": torch.randn(2, n) for path, n in sizes.items()}
     lora |= {f"{path}.lora_B.weight": torch.randn(n, 2) / 9 for path, n in sizes.items()}
     for each in (pipe, plain):
         each.load_lora_weights(dict(lora))
-        each.fuse_lora()
+        each.fuse_lora(components=["transformer", "text_encoder"])
+        assert each.text_encoder.get_submodule(path).merged
         each.unload_lora_weights()
     pipe.enable_model_cpu_offload(device="cpu")
     close(draw(pipe, steps=1), draw(plain, steps=1))
@@ -422,12 +430,16 @@ def refusals():
     def quantize(model):
         model.proj_out.to(torch.float8_e4m3fn)
 
+    def offload_groups(model):  # diffusers 0.36 asks for an accelerator.
+        with mock.patch.object(torch.accelerator, "current_accelerator", lambda: cpu):
+            apply_group_offloading(model, cpu, offload_type="leaf_level")
+
     def differ(model):
         model.proj_out.bias.data += dist.get_rank()
 
     cpu, mesh = torch.device("cpu"), init_device_mesh("cpu", (2,))
     hooks = {
-        "group offloading": lambda x: apply_group_offloading(x, cpu, offload_type="leaf_level"),
+        "group offloading": offload_groups,
         "sequential offloading": lambda x: accelerate.cpu_offload(x, cpu),
         "layerwise casting": lambda x: x.enable_layerwise_casting(torch.bfloat16, torch.float32),
     }
@@ -522,9 +534,10 @@ def compiled():
     assert len(graphs) == count > 0
     assert "without a CUDA graph: its weights are sharded" in str(warning.call_args_list)
 
-    model, plain = pair(WAN)
-    model.compile_repeated_blocks(backend=backend, fullgraph=True)
-    close(run(model), run(plain))
+    model = sharded(plain := Routed())
+    model.blocks[1].compile(backend=backend, fullgraph=True)  # as compile_repeated_blocks does
+    with torch.no_grad():
+        close(model([0, 1]), plain([0, 1]))
     assert len(graphs) > count
 
 

@@ -47,7 +47,7 @@ def _on_whole_weights(gathering: Gathering, stock: Any, *args: Any, **kwargs: An
         with outside_autograd():
             for shard, whole in wholes.items():
                 module, name = places[whole][0]
-                shard._local_tensor.copy_(group.rows_of(module._parameters[name]))
+                shard._local_tensor.copy_(group.rows_of(getattr(module, name)))
     return result
 
 

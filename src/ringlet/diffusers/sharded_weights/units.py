@@ -120,8 +120,8 @@ class Unit:
         for door, first, _, last, _ in self._hooks:
             if door is entered:  # Last, because it may wait for peers that others tell of errors.
                 door._forward_hooks.move_to_end(last.id)  # type: ignore[attr-defined]
-            elif door is not self.module and door._forward_pre_hooks.pop(first.id, None):
-                del door._forward_hooks[last.id]
+            elif door is not self.module and first.id in door._forward_pre_hooks:
+                del door._forward_pre_hooks[first.id], door._forward_hooks[last.id]
 
     def remove_hooks(self) -> None:
         for _, first, _, last, _ in self._hooks:
