@@ -232,8 +232,9 @@ def steer_later(model):
 
     def hook(module, args, output):
         calls.append(None)
-        if len(calls) > 2:
-            return 2 * output
+        if len(calls) > 2:  # A branch that ran half of the calls would never get here.
+            output = 2 * output
+        return output
 
     model.blocks[0].register_forward_hook(hook)
 
@@ -255,7 +256,7 @@ def drop_out(model):
 
 
 def skip_at_random(model):
-    config = diffusers.LayerSkipConfig([0], fqn="blocks", dropout=0.5)
+    config = diffusers.LayerSkipConfig([0], fqn="blocks", skip_attention=False, dropout=0.5)
     diffusers.apply_layer_skip(model, config)
 
 
@@ -268,7 +269,7 @@ def with_things_attached():
             with torch.no_grad():
                 found, said = logged(lambda x: [pair.step(x), x(**sample(2))[0]], model)  # noqa: B023
             results.append(torch.cat([x.flatten() for x in (*found, torch.rand(9))]))
-        assert_close(*results)
+        assert oracle.relative_error(*results) < 1e-5, prepare
         [message] = said
         messages.append(message)
     return messages

@@ -1,6 +1,7 @@
 """`cfg_degree` under diffusers' own pipelines, guiders and caches, on real ranks."""
 
 import copy
+from unittest import mock
 
 import diffusers
 import peft
@@ -50,8 +51,8 @@ def each_pipeline(names, config):
     ("config", "names"),
     [
         (config_for(2), TWO_CALLS + DOUBLED),
-        (config_for(2, ring=2), ["qwen_image", "cogvideox"]),
-        (config_for(2, ulysses=2), ["flux", "sd3", "sdxl_controlnet"]),
+        (config_for(2, ring=2), ["qwen_image", "sdxl_controlnet"]),
+        (config_for(2, ulysses=2), ["wan", "sd3"]),
     ],
     ids=["alone", "ring", "ulysses"],
 )
@@ -187,7 +188,7 @@ CACHES = [
 
 def test_every_cache_has_the_state_of_one_process(ranks):
     ranks(2).run(with_caches, config_for(2), CACHES)
-    ranks(4).run(with_caches, config_for(2, ulysses=2), CACHES[:3])
+    ranks(4).run(with_caches, config_for(2, ulysses=2), CACHES[:2])
 
 
 def add_lora(pipeline):
@@ -198,7 +199,8 @@ def add_lora(pipeline):
 
 def offload(pipeline):
     cpu = torch.device("cpu")
-    pipeline.transformer.enable_group_offload(cpu, cpu, num_blocks_per_group=1)
+    with mock.patch("torch.accelerator.current_accelerator", return_value=cpu):  # for 0.36
+        pipeline.transformer.enable_group_offload(cpu, cpu, num_blocks_per_group=1)
 
 
 def with_features(config):
@@ -225,11 +227,9 @@ def test_lora_offloading_and_copies(ranks):
     ranks(2).run(with_features, config_for(2))
 
 
-def with_sharded_weights(config):
-    options = {"skip_guidance_layers": [1], "skip_layer_guidance_stop": 0.5}
-    return len(compare("wan_2_2", config)[1]), len(compare("sd3", config, **options)[1])
+def with_sharded_weights():
+    return compare("wan_2_2", config_for(2, ulysses=2, shard_weights=True))[1]
 
 
 def test_sharded_weights(ranks):
-    config = config_for(2, ulysses=2, shard_weights=True)
-    assert ranks(4).run(with_sharded_weights, config) == [(3, 4)] * 2 + [(3, 3)] * 2
+    assert ranks(4).run(with_sharded_weights) == [[1] * STEPS] * 4

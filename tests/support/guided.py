@@ -87,7 +87,8 @@ def qwen_image():
     model = _denoiser("QwenImageTransformer2DModel")
     given = {"prompt_embeds": prompt(9)[:1], "prompt_embeds_mask": padding(9)[:1]}
     given |= {"negative_prompt_embeds": prompt(3)[1:], "height": 48, "width": 80}
-    if diffusers.__version__.startswith("0.36"):  # It has no guidance without this mask.
+    if diffusers.__version__.startswith("0.36"):  # It needs both masks, and no padding in them.
+        given["prompt_embeds_mask"] = torch.ones(1, 9, dtype=torch.long)
         given["negative_prompt_embeds_mask"] = torch.ones(1, 3, dtype=torch.long)
     return _assemble("QwenImagePipeline", transformer=model), given
 

@@ -20,9 +20,9 @@ class Batch:
 
     def __init__(self, kind: str | None, given: dict[str, Any]) -> None:
         self._kind, self._given, self.size = kind, given, 1
-        first = next(iter(given.values()), None)
-        if kind in known.SAMPLEWISE and (isinstance(first, list) or getattr(first, "ndim", 0)):
-            self.size = max(len(first), 1)  # type: ignore[arg-type]
+        first: Any = next(iter(given.values()), None)
+        if kind in known.SAMPLEWISE and (isinstance(first, list) or getattr(first, "ndim", 0) > 0):
+            self.size = max(len(first), 1)
         if self.size > 1:
             try:
                 self._map("", given, lambda x, dim: x)
@@ -39,7 +39,7 @@ class Batch:
             frames = x.shape[dim] // self.size
             return x.narrow(dim, samples.start * frames, len(samples) * frames)
 
-        return self._map("", self._given, cut)  # type: ignore[no-any-return]
+        return self._map("", self._given, cut)
 
     def _map(self, name: str, x: Any, cut: Callable[[Any, int], Any]) -> Any:
         if isinstance(x, Tensor):

@@ -180,8 +180,8 @@ class Branches:
             rounds.family = self.family
             obstacle = rounds.open(obstacle)
         if pin and pin.runners and (obstacle or batch.size != pin.batch):
-            rounds.fail(error := _cache_is_elsewhere(self.model, obstacle))
-            raise error
+            rounds.fail(refusal := _cache_is_elsewhere(self.model, obstacle))
+            raise refusal
         if obstacle:
             self._say(obstacle)
             runners, size = tuple(range(rounds.degree)), 1
@@ -259,7 +259,7 @@ class Branches:
 
     def _header(self, given: dict[str, Any], survey: Survey, runners: Any) -> Header:
         place = next(n for n, x in enumerate(self.family) if x is self)
-        fields: dict[str, Any] = {"operation": f"a forward of {self._name or 'a'} model {place}"}
+        fields: dict[str, Any] = {"the model": f"{type(self.model).__name__} number {place + 1}"}
         fields |= {name: (list(x.shape), x.dtype) for name, x in _tensors(given).items()}
         for name, value in given.items():
             if numbers := [x for x in tree_leaves(value) if type(x) in (bool, int, float)]:

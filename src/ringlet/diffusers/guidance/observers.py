@@ -8,6 +8,7 @@ is unclear, it is tried in a call that every branch runs. Those taken for observ
 import contextlib
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from ...attachments.effects import Writes, storage_of, tensors_in
 
 TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _RECORDING = {"append", "extend", "add", "update", "print", "__setitem__"}  # They return None.
+_STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "INPLACE_")
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "exponential")
 
 
@@ -46,27 +48,27 @@ def seems_to_observe(hook: UsersHook) -> bool | None:
     """From its code. None means that it has to be tried."""
     if not isinstance(hook.function, types.FunctionType):
         return None
-    code, steps = hook.function.__code__, list(dis.get_instructions(hook.function))
+    steps = list(dis.get_instructions(hook.function))
+    has_condition = any("JUMP" in x.opname and "IF" in x.opname for x in steps)
+    names = [x for x in hook.function.__code__.co_names if not x.endswith("__")]
+    writes = any(map(_may_store, steps)) or any(x.endswith("_") for x in names)
+    draws = any(x.startswith(_RANDOM) for x in names)
     returned = [
         step if step.opname == "RETURN_CONST" else before
-        for before, step in zip(steps, steps[1:], strict=False)  # noqa: RUF007
+        for before, step in itertools.pairwise(steps)
         if step.opname.startswith("RETURN_")
-        and not (step.is_jump_target and step.opname == "RETURN_VALUE")
     ]
-    joins = any(x.opname == "RETURN_VALUE" and x.is_jump_target for x in steps)
     values = [x for x in returned if "CONST" not in x.opname or x.argval is not None]
-    if joins or (values and len(returned) > 1):  # It may act only in later calls.
-        return False
     called = next((x.argval for x in steps if x.opname in ("LOAD_METHOD", "LOAD_ATTR")), None)
-    if values and not (values[0].opname.startswith("CALL") and called in _RECORDING):
-        return None
-    stores = any(
-        x.opname.startswith(("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "INPLACE_"))
-        or (x.opname == "BINARY_OP" and x.argrepr.endswith("="))
-        for x in steps
-    )
-    names = [x for x in code.co_names if not x.endswith("__")]
-    return None if stores or any(x.endswith("_") or x.startswith(_RANDOM) for x in names) else True
+    records = all(x.opname.startswith("CALL") for x in values) and called in _RECORDING
+    if writes or draws or (values and (has_condition or not records)):
+        return False if has_condition else None  # It may act only in later calls.
+    return True
+
+
+def _may_store(step: dis.Instruction) -> bool:
+    is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    return is_augmented or step.opname.startswith(_STORES)
 
 
 class Watching:

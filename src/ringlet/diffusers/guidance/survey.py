@@ -47,7 +47,7 @@ class Survey:
             [x["processor"] for x in self._attention],
             [x.training for x in self._norms],
             list(map(dict, self._registries)),
-            [x.forward for x in self._classes],  # type: ignore[attr-defined]
+            [x.forward for x in self._classes],
         ]
 
     def _look_at(self, module: nn.Module, path: str) -> None:
