@@ -45,6 +45,15 @@ OTHER_CASES = [
 ]
 
 
+def caches_flux2():
+    registry = diffusers.hooks._helpers.TransformerBlockRegistry
+    registry._register()
+    return any(kind.__name__.startswith("Flux2") for kind in registry._registry)
+
+
+NEEDS_FLUX2 = pytest.mark.skipif(not caches_flux2(), reason="diffusers has no cache for FLUX.2 yet")
+
+
 def needs(cache):
     return pytest.mark.skipif(not has_cache(cache), reason=f"diffusers has no {cache} yet")
 
@@ -100,7 +109,7 @@ def assert_as_in_one_process(results, expected, is_sharded=True):
 
 
 def available(cases):
-    return [case for case in cases if has_cache(case[1]) and denoisers.available(case[0])]
+    return [case for case in cases if has_cache(case[1]) and (case[0] != FLUX2 or caches_flux2())]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +201,7 @@ def with_padded_text(thresholds, config=None):
     return residuals, len(calls)
 
 
-@needs(MAG)  # Its blocks take no cache before that version.
+@NEEDS_FLUX2
 def test_tokens_that_only_pad_a_shard_do_not_count(ranks):
     (before, after), _ = with_padded_text([0])
     change = ((after - before).abs().mean() / before.abs().mean()).item()
@@ -252,7 +261,7 @@ def calibrate(name, config=None):
 
 
 @needs(MAG)
-@pytest.mark.parametrize("name", [WAN, FLUX2])
+@pytest.mark.parametrize("name", [WAN, pytest.param(FLUX2, marks=NEEDS_FLUX2)])
 def test_magcache_calibrates_as_in_one_process(ranks, name):
     first, second = ranks(2).run(calibrate, name, Config(1, 2))
     assert first == second == pytest.approx(calibrate(name), abs=1e-6)

@@ -131,11 +131,17 @@ def is_cache(hook: Any) -> bool:
     return type(hook).__module__.startswith("diffusers.hooks.") and bool(hook._is_stateful)
 
 
+def context_of(hook: Any) -> Any:
+    """The present `cache_context`, which older versions keep as a name."""
+    manager = vars(hook.state_manager)
+    return manager.get("_context") or manager.get("_current_context")
+
+
 def current_states(hook: Any) -> list[Any]:
     """A cache's state in the present `cache_context`, if it has one yet."""
     if (manager := getattr(hook, "state_manager", None)) is None:
         return [hook.state]
-    context = getattr(manager, "_context", None) or getattr(manager, "_current_context", None)
+    context = context_of(hook)
     name = getattr(context, "name", context) if context else "inference"
     return [manager._state_cache[name]] if name in manager._state_cache else []
 

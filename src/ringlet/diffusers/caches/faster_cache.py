@@ -34,4 +34,4 @@ class FasterCache(CacheAdapter):
             return None
         padding = self.host.streams.step.padding
         padding.update({name: self._half(m) for name, m in padding.items() if len(m) == len(x)})
-        return self._half(x)  # type: ignore[no-any-return]
+        return self._half(x)

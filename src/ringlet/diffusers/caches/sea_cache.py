@@ -33,7 +33,7 @@ class SeaCache(BlockCacheAdapter):
 
     def settings(self) -> dict[str, Any]:
         """Without any of these, a rank computes in full and doesn't come to the gate."""
-        context = self.hook.state_manager._context
+        context = internals.context_of(self.hook)
         step = [getattr(context, x, None) for x in ("step_index", "num_inference_steps", "sigma")]
         given = [float(x) if isinstance(x, Tensor) and x.numel() == 1 else x for x in step]
         return super().settings() | {"the cache_context": (given, torch.is_grad_enabled())}
