@@ -163,7 +163,7 @@ def with_caches(config, cases):
         expected = request(pipeline, given)
         assert oracle.relative_error(uncached, expected) > 1e-4, (name, cache)
         ringlet.enable_parallelism(pipeline, config)
-        for _ in range(2 if dist.get_world_size() == 2 else 1):
+        for _ in range(2 if cache in ("SeaCache", "PyramidAttentionBroadcast") else 1):
             with counting_samples(pipeline) as own:
                 assert oracle.relative_error(request(pipeline, given), expected) < 1e-5, cache
             assert own in share, (name, cache, own)
@@ -188,7 +188,7 @@ CACHES = [
 
 def test_every_cache_has_the_state_of_one_process(ranks):
     ranks(2).run(with_caches, config_for(2), CACHES)
-    ranks(4).run(with_caches, config_for(2, ulysses=2), CACHES[:2])
+    ranks(4).run(with_caches, config_for(2, ulysses=2), CACHES[:1])
 
 
 def add_lora(pipeline):

@@ -34,8 +34,8 @@ class Survey:
             self._find_hooks(None, "every module", name, global_tables()[name])
         self._watch = Watch(list(paths))
         self._attention = [vars(x) for x in paths if "processor" in vars(x)]
-        self._norms = [x for x in paths if hasattr(x, "track_running_stats")]
-        self._registries = list(filter(None, map(internals.hooks_on, paths)))
+        self._norms = [x for x in paths if "track_running_stats" in vars(x)]
+        self._registries = [internals.hooks_on(x) for x in paths if "forward" in vars(x)]
         self._classes = [type(model), *(x for x in self._stock if hasattr(x, "forward"))]
         self._marks = self._read_marks()
 
@@ -51,17 +51,21 @@ class Survey:
         ]
 
     def _look_at(self, module: nn.Module, path: str) -> None:
-        if not (self._is_stock(type(module)) and _has_stock_forward(module)):
+        """A guider causes two surveys a step, so this avoids torch's slow `__getattr__`."""
+        own = vars(module)
+        is_wrapped = "forward" in own
+        if not self._is_stock(type(module)) or (is_wrapped and not _has_stock_forward(module)):
             self._stop(f"the forward of {path} isn't diffusers' own, and may keep state")
-        if known.may_be_refused(module):
+        is_torchs = type(module).__module__.startswith("torch.nn.modules.")
+        if (is_wrapped or not is_torchs) and known.may_be_refused(module):
             self._stop(f"{path} has an adapter that may keep state or draw random numbers")
         if isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p:
             self._stop(f"{path} draws random numbers until you call `eval()` on the model")
-        if getattr(module, "track_running_stats", False) and module.training:
+        if own.get("track_running_stats") and module.training:
             self._stop(f"{path} gathers statistics until you call `eval()` on the model")
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats:
             self.mixes_samples = True
-        if (processor := getattr(module, "processor", None)) is not None:
+        if (processor := own.get("processor", module._modules.get("processor"))) is not None:
             kind = getattr(vars(processor).get("_ringlet"), "own_class", type(processor))
             if not self._is_stock(kind):
                 self._stop(f"{path} has a {kind.__name__}, which may keep state")
@@ -72,7 +76,7 @@ class Survey:
             self.mixes_samples |= not is_general or any("PAG" in x.__name__ for x in kind.__mro__)
         for name in TABLES:
             self._find_hooks(module, path, name, getattr(module, name))
-        for hook in internals.hooks_on(module).values():
+        for hook in internals.hooks_on(module).values() if is_wrapped else ():
             self._look_at_model_hook(hook, path)
 
     def _find_hooks(self, module: nn.Module | None, path: str, name: str, table: Any) -> None:
