@@ -38,8 +38,6 @@ def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) ->
     if config.shard_weights:
         for model in stored:
             sharded_weights.check(model)
-    if config.cfg_degree > 1:
-        guidance.check(models, config)
     mesh = mesh_for(config)
     for hooks in all_hooks:
         if hooks.attached and mesh.size > 1:

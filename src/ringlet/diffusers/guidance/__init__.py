@@ -21,10 +21,6 @@ from .rounds import Rounds
 _patched: "dict[type, tuple[Any, weakref.WeakSet[nn.Module]]]" = {}
 
 
-def check(models: list[Any], config: ParallelConfig) -> None:
-    """No model is refused: at worst, every branch runs every call."""
-
-
 def install(models: list[Any], config: ParallelConfig) -> None:
     """`models` are one pipeline's denoisers, which already have their model hooks."""
     mesh = mesh_for(config)
