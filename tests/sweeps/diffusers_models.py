@@ -4,7 +4,7 @@
 
 It prints a verdict for each class, and then the counts. It fails if any is wrong, refused or
 crashes. Beside a match are the largest error, and the part of one process's attention and of its
-other matmuls and convolutions that the busiest of 4 Ulysses ranks still computes.
+other matmuls and convolutions that the busiest of 4 ranks still computes.
 """
 
 import argparse
@@ -115,16 +115,11 @@ class LosingAKey(TorchFunctionMode):
 @torch.no_grad()
 @mock.patch.object(torch.Tensor, "bfloat16", lambda x: x)  # SANA-WM rounds its q, k and v.
 def run(name, config=None, counted=False):
-    """Work is counted on a second call, because the first may hold trials."""
-    model, given = tiny.build(name), tiny.input_for(name)
+    model, given, counter = tiny.build(name), tiny.input_for(name), CountingFlops()
     if config:
         ringlet.enable_parallelism(model, config)
-    outputs, counter = _tensors(model(**given)), CountingFlops()
-    if counted:
-        given = tiny.input_for(name)
-        with counter.everywhere():
-            outputs += _tensors(model(**given))
-    return Run(outputs, counter.flops)
+    with counter.everywhere() if counted else contextlib.nullcontext():
+        return Run(_tensors(model(**given)), counter.flops)
 
 
 def _tensors(output):
@@ -149,8 +144,7 @@ def shares(by_rank, expected):
 
 @torch.no_grad()
 def _untouched(name):
-    outputs, flops = run(name, counted=True)
-    expected = Run(outputs[: len(outputs) // 2], flops)
+    expected = run(name, counted=True)
     if not all(x.isfinite().all() for x in expected.outputs):
         raise ValueError("its output isn't finite")
     model, given = tiny.build(name), tiny.input_for(name)
@@ -171,17 +165,18 @@ def judge(kind, ranks, strategies):
         return "not tried", "it has no case"
     worst, parts = 0.0, []
     for name, expected in cases.items():
-        for strategy, config in strategies.items():
+        # Counting changes how Ringlet is called, so it gets a run of its own.
+        runs = [(strategy, False) for strategy in strategies] + [(list(strategies)[-1], True)]
+        for strategy, counted in runs:
+            config = strategies[strategy]
             pool = ranks(config.ring_degree * config.ulysses_degree)
-            counted = strategy == list(strategies)[-1]
             by_rank, failures = zip(*pool.attempt(run, name, config, counted), strict=True)
             where = f"{name.removeprefix(kind)} {strategy}".strip()
             if failure := next(filter(None, failures), None):
                 pool.close()  # Its ranks may be out of step.
                 verdict = "REFUSED" if "UnsupportedError: " in failure else "CRASHES"
                 return verdict, f"{where}: {_brief(failure.splitlines()[-1])}"
-            outputs = expected.outputs * (1 + counted)
-            worst = max(worst, *(error_of(x.outputs, outputs) for x in by_rank))
+            worst = max(worst, *(error_of(x.outputs, expected.outputs) for x in by_rank))
             if worst > TOLERANCE:
                 return "WRONG", f"{where}: {worst:.0e}"
         parts.append(shares(by_rank, expected))

@@ -134,6 +134,7 @@ def qwen_image_edit():
     parts = {"transformer": model, "vae": diffusers.AutoencoderKLQwenImage(**LIKE_WAN)}
     given = embeddings("prompt_embeds", "prompt_embeds_mask")
     given |= {"image": picture(8, 8), "height": 48, "width": 80}
+    given |= {"true_cfg_scale": 1.5}  # At 4, rounding alone moves its pixels by 1e-5.
     return assemble("QwenImageEditPipeline", **parts), given
 
 
@@ -189,7 +190,7 @@ def wan_from_an_image():
     parts = {"transformer": model, "vae": diffusers.AutoencoderKLWan(**LIKE_WAN)}
     parts |= {"text_encoder": t5(), "scheduler": diffusers.UniPCMultistepScheduler()}
     given = {"image": picture(48, 16), "num_frames": 9, "height": 48, "width": 16}
-    return assemble("WanImageToVideoPipeline", **parts), PROMPTS | given
+    return assemble("WanImageToVideoPipeline", **parts), PROMPTS | given | {"guidance_scale": 2.0}
 
 
 @recipe
