@@ -19,8 +19,8 @@ STEPS = {
 }
 
 # The seconds are one GPU's, from `ringlet bench --generation` and `--vae`.
-_FOUR_STEPS = Generation(branch=_FLUX, steps=4, text_seconds=0.025)
-_GUIDED = Generation(branch=_WAN, steps=20, branches=2, text_seconds=0.025)
+_FOUR_STEPS = Generation(branch=_FLUX, steps=4, text_seconds=0.033)
+_GUIDED = Generation(branch=_WAN, steps=20, branches=2, text_seconds=0.067)
 GENERATIONS = {
     name: replace(job, branch=STEPS[name], vae_seconds=seconds, latent_rows=rows)
     for name, job, seconds, rows in (
