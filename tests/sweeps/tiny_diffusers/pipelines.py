@@ -25,7 +25,8 @@ SHAPE |= {"intermediate_size": 16, "bos_token_id": None, "eos_token_id": 1, "pad
 VAE = {"latent_channels": 4, "norm_num_groups": 2, "layers_per_block": 1}
 VAE_2D = VAE | {"down_block_types": ("DownEncoderBlock2D",) * 2, "block_out_channels": (8, 8)}
 VAE_2D |= {"up_block_types": ("UpDecoderBlock2D",) * 2}
-LIKE_WAN = {"base_dim": 4, "z_dim": 4, "dim_mult": [1] * 4, "num_res_blocks": 1}
+# With fewer channels, its RMS norms magnify rounding past 1e-5 even in one process.
+LIKE_WAN = {"base_dim": 16, "z_dim": 4, "dim_mult": [1] * 4, "num_res_blocks": 1}
 LIKE_WAN |= {"latents_mean": [0.1] * 4, "latents_std": [1.2] * 4}
 
 
@@ -134,7 +135,6 @@ def qwen_image_edit():
     parts = {"transformer": model, "vae": diffusers.AutoencoderKLQwenImage(**LIKE_WAN)}
     given = embeddings("prompt_embeds", "prompt_embeds_mask")
     given |= {"image": picture(8, 8), "height": 48, "width": 80}
-    given |= {"true_cfg_scale": 1.5}  # At 4, rounding alone moves its pixels by 1e-5.
     return assemble("QwenImageEditPipeline", **parts), given
 
 
@@ -190,7 +190,7 @@ def wan_from_an_image():
     parts = {"transformer": model, "vae": diffusers.AutoencoderKLWan(**LIKE_WAN)}
     parts |= {"text_encoder": t5(), "scheduler": diffusers.UniPCMultistepScheduler()}
     given = {"image": picture(48, 16), "num_frames": 9, "height": 48, "width": 16}
-    return assemble("WanImageToVideoPipeline", **parts), PROMPTS | given | {"guidance_scale": 2.0}
+    return assemble("WanImageToVideoPipeline", **parts), PROMPTS | given
 
 
 @recipe
