@@ -133,6 +133,15 @@ def test_auto_splits_branches_only_where_the_call_has_them(name, arguments, bran
     assert context.ring_degree * context.ulysses_degree * branches == 8
 
 
+def test_auto_leaves_together_the_branches_that_cannot_be_split():
+    perturbed = diffusers.StableDiffusion3PAGPipeline(
+        **guided.PIPELINES["sd3"]()[0].components, pag_applied_layers="blocks.0"
+    )
+    cached = guided.PIPELINES["ltx"]()[0]
+    skip_steps(cached)  # Its whole doubled batch decides.
+    assert [describe.describe(x, {}).branches for x in (perturbed, cached)] == [1, 1]
+
+
 def test_auto_on_one_device_and_on_bad_input():
     pipeline = tiny_pipeline()
     assert ParallelConfig.auto(pipeline) == ParallelConfig.auto(pipeline.transformer)

@@ -1,6 +1,5 @@
 """Replaying a model's forward from CUDA graphs, where that gives what running it would."""
 
-import atexit
 import contextlib
 import functools
 import logging
@@ -12,12 +11,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ..dispatch.default_backend import default_backend
 from ..dispatch.sdpa_watchers import watchers
+from ..parallel.groups import before_groups_end
 from ..parallel.lockstep import is_parallel
 from ..parallel.replays import recording_host_steps
 from ..parallel.same_weights import has_sharded_weights
@@ -99,7 +98,7 @@ class Replayer:
         return Graph(lambda: self._run(*args, **kwargs), static, pool)
 
     def _capture(self, leaves: list[Any], structure: Any) -> "Graph | str":
-        _forget_graphs_before_groups_end()
+        before_groups_end(_forget_all_graphs)
         try:
             graph = self._new_graph(leaves, structure)
         except RuntimeError as error:
@@ -227,23 +226,7 @@ def _signature(leaves: list[Any], structure: Any) -> Any:
     return repr(structure), *kinds, autocast, *modes, default_backend()
 
 
-@functools.cache
-def _forget_graphs_before_groups_end() -> None:
-    """NCCL doesn't let a group end while a graph holds its collectives, and waits for ever.
-
-    Hence the patch of `ProcessGroup.shutdown`. torch has no supported hook there: those of a group
-    run round its collectives or on an abort, and a finalizer would run only after the wait.
-    """
-
-    def forget_all() -> None:
-        for replayer in _replayers:
-            replayer.forget()
-
-    atexit.register(forget_all)
-    shutdown = dist.ProcessGroup.shutdown
-
-    def forget_and_shut_down(group: Any) -> None:
-        forget_all()
-        shutdown(group)
-
-    dist.ProcessGroup.shutdown = forget_and_shut_down  # type: ignore[method-assign, assignment]
+def _forget_all_graphs() -> None:
+    """NCCL doesn't let a group end while a graph holds its collectives, and waits for ever."""
+    for replayer in _replayers:
+        replayer.forget()

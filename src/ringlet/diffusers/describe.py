@@ -12,6 +12,8 @@ from ..parallel.cost import Work
 from ..parallel.generation import Generation
 from . import sharded_weights
 from .components import denoisers, is_pipeline, text_encoders, vaes
+from .guidance import known_models
+from .guidance.survey import Survey
 from .plans import built_in_plan
 
 _FRAMES = ("num_frames", "video_length", "frames")  # Each is some video pipeline's name for it.
@@ -31,7 +33,7 @@ def describe(pipeline: Any, arguments: dict[str, Any]) -> Generation:
     call = {name: x for name, x in (call | arguments).items() if x is not None}
     return Generation(
         branch=_work(pipeline, model, call),
-        branches=_branches(pipeline, call),
+        branches=_branches(pipeline, model, call),
         has_plan=built_in_plan(model) is not None,
         has_vae=bool(vaes(pipeline)),
         needs_sharded_weights=_needs_sharded_weights(pipeline),
@@ -47,22 +49,23 @@ def _defaults(pipeline: Any) -> dict[str, Any]:
     return {x.name: None if x.default is x.empty else x.default for x in parameters}
 
 
-def _branches(pipeline: Any, call: dict[str, Any]) -> int:
-    """In doubt one, since a rank whose branch never runs is idle."""
+def _branches(pipeline: Any, model: Any, call: dict[str, Any]) -> int:
+    """Those that can run side by side. In doubt one, since a rank with no branch is idle."""
+    survey, name = Survey(model), known_models.name_of(model)
+    if survey.obstacle or hasattr(pipeline, "set_pag_applied_layers"):
+        return 1
     if (guider := getattr(pipeline, "guider", None)) is not None:
         return guider.num_conditions
-    has_negative = "negative_prompt" in call or "negative_prompt_embeds" in call
     if "true_cfg_scale" in call:  # Then `guidance_scale` is only an input of a distilled model.
+        has_negative = "negative_prompt" in call or "negative_prompt_embeds" in call
         return 1 + (call["true_cfg_scale"] > 1 and has_negative)
-    scale, takes_negative = (
-        call.get("guidance_scale"),
-        "negative_prompt_embeds" in _defaults(pipeline),
-    )
-    is_distilled = pipeline.config.get("is_distilled") or any(
-        model.config.get("time_cond_proj_dim") for model in denoisers(pipeline)
-    )
-    return 1 + (
-        isinstance(scale, (int, float)) and scale > 1 and takes_negative and not is_distilled
+    scale = call.get("guidance_scale")
+    is_guided = isinstance(scale, (int, float)) and scale > 1
+    is_guided &= "negative_prompt_embeds" in _defaults(pipeline)
+    is_distilled = pipeline.config.get("is_distilled") or model.config.get("time_cond_proj_dim")
+    divides = name in known_models.SAMPLEWISE and not survey.mixes_samples
+    return 1 + bool(
+        is_guided and not is_distilled and (divides or name in known_models.CALLED_FOR_EACH_BRANCH)
     )
 
 

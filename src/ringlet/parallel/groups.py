@@ -1,6 +1,9 @@
 """Process groups, held weakly, so that `destroy_process_group` frees their sockets and threads."""
 
+import atexit
+import functools
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -55,6 +58,23 @@ def group_without_clusters(partition: Partition) -> Any:
     options.config.cga_cluster_size = 1
     options._timeout = timeout = timeout_of(dist.group.WORLD)  # torch warns if they differ.
     return dist.new_subgroups_by_enumeration(partition, timeout, pg_options=options)[0]
+
+
+@functools.cache
+def before_groups_end(action: Callable[[], None]) -> None:
+    """Run it before each process group shuts down, and at exit.
+
+    torch has no supported hook there: those of a group run round its collectives or on an abort,
+    and a finalizer would run only after the shutdown has waited.
+    """
+    atexit.register(action)
+    shutdown = dist.ProcessGroup.shutdown
+
+    def act_and_shut_down(group: Any) -> None:
+        action()
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = act_and_shut_down  # type: ignore[method-assign, assignment]
 
 
 def timeout_of(group: Any) -> timedelta:

@@ -11,10 +11,10 @@ import transformers
 
 from .models import MODELS
 
-_T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+_T5_XXL: dict[str, Any] = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 _CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
 _FLUX_VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
-_TINY = {
+_TINY: dict[str, dict[str, Any]] = {
     "t5": {"d_model": 4096, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2},
     "clip": {"hidden_size": 768, "intermediate_size": 8, "num_hidden_layers": 1},
     "vae": {"block_out_channels": (4,) * 4, "norm_num_groups": 2},

@@ -35,6 +35,17 @@ RETURN_ONE_TENSOR = (SAMPLEWISE - TAKE_LISTS - {"LTX2VideoTransformer3DModel"}) 
     WanVACETransformer3DModel
     """.split()  # noqa: SIM905
 )
+# Their pipelines call them once for each branch, so their batches needn't be split.
+CALLED_FOR_EACH_BRANCH = set(
+    """
+    BriaFibo2Transformer2DModel ChronoEditTransformer3DModel CogView4Transformer2DModel
+    CosmosTransformer3DModel Flux2Transformer2DModel HeliosTransformer3DModel
+    JoyImageEditTransformer3DModel Kandinsky5Transformer3DModel Kandinsky6Transformer3DModel
+    Krea2Transformer2DModel LongCatImageTransformer2DModel Lumina2Transformer2DModel
+    NucleusMoEImageTransformer2DModel OvisImageTransformer2DModel SkyReelsV2Transformer3DModel
+    WanAnimateTransformer3DModel WanTransformer3DModel WanVACETransformer3DModel
+    """.split()  # noqa: SIM905
+)
 # With `kv_cache_mode="cached"` they only read their `kv_cache`, which every branch has filled.
 _READ_A_CACHE = {
     "Flux2Transformer2DModel",

@@ -18,9 +18,7 @@ be anywhere in the user's program, even in a barrier. If it keeps its peers wait
 thread goes to the meeting for it. That is why the branches have a process group of their own.
 """
 
-import atexit
 import contextlib
-import functools
 import logging
 import threading
 import time
@@ -32,7 +30,7 @@ import torch.distributed as dist
 
 from ...parallel.agreement import Agreement, agreement_among, first_difference, refusal
 from ...parallel.collectives import Collectives
-from ...parallel.groups import cache_for_world, group_among, timeout_of
+from ...parallel.groups import before_groups_end, cache_for_world, group_among, timeout_of
 from ...parallel.mesh import Mesh
 from ...parallel.same_input import compare_digests
 from .. import sharded_weights
@@ -86,7 +84,7 @@ class Rounds:
         if usual := agreement_among(members):
             usual.before_each_call = self._make_way
         _all_rounds.add(self)
-        _finish_before_groups_end()
+        before_groups_end(_finish_all)
 
     @property
     def free(self) -> list[int]:
@@ -265,22 +263,7 @@ class Rounds:
                 self.lock.release()
 
 
-@functools.cache
-def _finish_before_groups_end() -> None:
-    """A rank that never uses its last result may end while a peer still needs it.
-
-    torch has no hook before a group ends, hence the patch of `ProcessGroup.shutdown`.
-    """
-
-    def finish_all() -> None:
-        for rounds in list(_all_rounds):
-            rounds.finish()
-
-    atexit.register(finish_all)
-    shutdown = dist.ProcessGroup.shutdown
-
-    def finish_and_shut_down(group: Any) -> None:
-        finish_all()
-        shutdown(group)
-
-    dist.ProcessGroup.shutdown = finish_and_shut_down  # type: ignore[method-assign, assignment]
+def _finish_all() -> None:
+    """A rank that never uses its last result may end while a peer still needs it."""
+    for rounds in list(_all_rounds):
+        rounds.finish()

@@ -32,7 +32,8 @@ def unshare(vae: Any) -> None:
         call.is_on = False  # It stays in place if a user has wrapped it, as with `torch.compile`.
         for handle in call.coder.handles:
             handle.remove()
-        if getattr(vars(vae).get(call.method), "func", None) is call:
+        wrapped = getattr(vars(vae).get(call.method), "func", None)
+        if isinstance(wrapped, SharedVaeCall):
             delattr(vae, call.method)
             if getattr(vae, call.method) != call.own:
                 setattr(vae, call.method, call.own)

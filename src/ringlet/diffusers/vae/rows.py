@@ -61,7 +61,8 @@ class Rows:
         sends, places = ([run for run in runs if run[0] >= 0] for runs in (sends, places))
         parts = [rows.narrow(0, start, count) for _, start, count in sends] or [rows[:0]]
         exchange = _all_to_all_op if torch.compiler.is_compiling() else _all_to_all
-        arrived = exchange(torch.cat(parts), *map(self._by_peer, (sends, places)), self.mesh.name)
+        sent, received = self._by_peer(sends), self._by_peer(places)
+        arrived = exchange(torch.cat(parts), sent, received, self.mesh.name)
         halos = arrived.split_with_sizes([count for _, _, count in places])
         for (_, start, count), halo in zip(places, halos, strict=True):
             rows.narrow(0, start, count).copy_(halo)

@@ -69,7 +69,7 @@ class Coder(Named):
     def _split(self, _: nn.Module, args: tuple[Any, ...]) -> Any:
         if self.sharing is None or not args:
             return None
-        _, stride, thinnest = self.sharing
+        stride, thinnest = self.sharing.stride, self.sharing.thinnest
         latent_rows, rest = divmod(args[0].shape[-2], stride)
         if rest:
             reason = f"the height of its input isn't a multiple of {stride}"
@@ -101,7 +101,7 @@ class SharedVaeCall(nn.Module):
         self._lockstep.attach(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         tensors = {key: x for key, x in given.items() if isinstance(x, Tensor)}
         if not (self.is_on and tensors):
             return self.own(*args, **kwargs)
