@@ -7,6 +7,7 @@ from .dispatch.calls import attention, explain, register_backend
 from .dispatch.default_backend import use_backend
 from .dispatch.sdpa import scaled_dot_product_attention
 from .kernels.common.call import Call
+from .masks.block_sparse import BlockSparseMask
 from .models.calls import (
     compile,
     disable_parallelism,
@@ -21,6 +22,7 @@ from .parallel.sharding import Sharding
 
 __all__ = [
     "Backend",
+    "BlockSparseMask",
     "Call",
     "ContextParallelConfig",
     "Difference",

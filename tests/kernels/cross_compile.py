@@ -60,13 +60,14 @@ def hopper_kernels():
         ((bf16, fp32), 256, options | {"merges_lse": True, "merges_out": True}),
         ((torch.float8_e4m3fn, bf16), 128, {"plain": True, "fp8": True}),
         ((torch.int8, bf16), 128, {"int8": True}),
+        ((bf16, bf16), 128, {"block_mask": True, "key_mask": True}),
     ]:
         tiling = forward_tiling(width, 8192, None, "dropout" in fields, dtypes[0].itemsize == 1)
         variant = Variant(width, *tiling, **fields)
         yield variant, binaries.forward(0, *dtypes, variant).compile()
     for width, call, by_keys in [
         (128, Call(scale=1.0), True),
-        (64, everything(), True),
+        (64, everything(mask=torch.empty(1, 1, 1, 1, dtype=torch.bool)), True),
         (256, everything(), False),
     ]:
         variant = backward_variant(width, call, by_keys)

@@ -17,8 +17,12 @@ PLACE = {"backend": "hopper", "device": "cuda", "dtype": torch.bfloat16}
 
 
 def options_for(tokens):
-    cases = {name: case for name, case in each_option(tokens).items() if "_mask" not in name}
-    del cases["everything"]["options"]["mask"]
+    cases = {name: case for name, case in each_option(tokens).items() if name != "added_mask"}
+    everything = cases["everything"]["options"]
+    del everything["mask"]
+    for name in ("bool_mask", "block_mask"):
+        options = everything | cases[name]["options"]
+        cases[f"everything_and_{name}"] = cases["everything"] | {"options": options}
     gaps = torch.ones(2, tokens, dtype=torch.bool)
     gaps[0, :130] = gaps[0, 200 : tokens - 150] = gaps[1, 3::50] = gaps[1, tokens - 260 :] = False
     return cases | {"key_mask": cases["full"] | {"options": {"key_mask": gaps}}}

@@ -75,6 +75,8 @@ class Case:
                 given[name] = x.requires_grad_(self.backward and name not in ("dout", "dlse"))
             elif torch.is_tensor(x):
                 given[name] = x.to(self.device)
+            elif isinstance(x, ringlet.BlockSparseMask):
+                given[name] = ringlet.BlockSparseMask(x.keep.to(self.device), x.block_size)
         return given, given.pop("dout"), given.pop("dlse")
 
     def arguments(self):
@@ -175,7 +177,7 @@ def each_option(tokens=70, heads=4):
     half, both = tokens // 2, {"queries": tokens, "heads": heads, "batch": 2}
     key_mask = noise(2, tokens) > -0.5
     key_mask[1, half:] = False
-    cuts = offsets(0, 3, 3, half, tokens - 2)
+    cuts, blocks = offsets(0, 3, 3, half, tokens - 2), -(-tokens // 64)
     dropout = {"dropout_p": 0.3, "seed": torch.tensor([-(2**61) - 12345])}
     options = {
         "full": {},
@@ -184,6 +186,7 @@ def each_option(tokens=70, heads=4):
         "window": {"window": (half - 4, 5)},
         "key_mask": {"key_mask": key_mask},
         "bool_mask": {"mask": noise(1, heads, tokens, tokens) > 0},
+        "block_mask": {"mask": ringlet.BlockSparseMask(noise(2, heads, blocks, blocks) > 0, 64)},
         "added_mask": {"mask": noise(2, 1, tokens, tokens)},
         "softcap": {"softcap": 1.5},
         "sinks": {"sinks": noise(heads), "causal": True},

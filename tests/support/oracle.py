@@ -43,6 +43,13 @@ def visibility(queries, keys, causal=False, window=None, cu_seqlens_q=None, cu_s
     return visible
 
 
+def blocks_as_dense(keep, block_size, queries, keys):
+    height, width = (block_size, block_size) if isinstance(block_size, int) else block_size
+    blocks = math.ceil(queries / height), math.ceil(keys / width)
+    keep = keep.expand(*keep.shape[:-2], *blocks)
+    return keep.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :queries, :keys]
+
+
 def attention(
     q,
     k,
@@ -67,6 +74,8 @@ def attention(
     visible = visibility(q.shape[1], k.shape[1], **geometry).to(q.device)
     if key_mask is not None:
         visible = visible & key_mask[:, None, None]
+    if hasattr(mask, "block_size"):
+        mask = blocks_as_dense(mask.keep, mask.block_size, q.shape[1], k.shape[1])
     if mask is not None and mask.dtype == torch.bool:
         visible = visible & mask
     elif mask is not None:

@@ -17,6 +17,7 @@ FEATURES = {
     "key_mask": "key_mask",
     "mask": "mask",
     "mask_grad": "the gradient of mask",
+    "block_mask": "a BlockSparseMask",
     "packed": 'packed sequences (layout="thd")',
     "softcap": "softcap",
     "dropout": "dropout_p",

@@ -30,7 +30,7 @@ _ADVICE = "that is on this version of Triton, so install torch 2.11, which bring
 class Hopper(MergingBackend):
     name = "hopper"
     tested_on = "an H100"
-    features = frozenset(FEATURES) - {"mask", "mask_grad"}
+    features = frozenset(FEATURES) - {"mask_grad"}
     takes_tables = True
 
     def why_unavailable(self) -> str | None:
@@ -50,6 +50,8 @@ class Hopper(MergingBackend):
             return reason
         if torch.cuda.get_device_capability(problem.device) != (9, 0):
             return f"it needs a Hopper GPU, and {problem.device} isn't one"
+        if problem.additive_mask:
+            return "it takes a bool mask, not one to add"
         for size in (problem.head_size, problem.value_size):
             if size % 8 or size > 256:
                 return f"it takes head sizes that are multiples of 8 up to 256, not {size}"

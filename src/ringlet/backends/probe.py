@@ -18,6 +18,7 @@ from .. import quantization
 from ..common.memory import is_capturing
 from ..kernels.common.call import Call, Descales
 from ..kernels.common.dropout import Dropout
+from ..masks.block_sparse import BlockSparseMask
 from ..masks.varlen import Packing
 from ..quantization import FP8
 from .contract import FEATURES, Backend, MergingBackend
@@ -176,6 +177,8 @@ class _Probe:
         mask = ((keys - keys[:, None]) % 3 != 1)[None, None] if "mask" in wanted else None
         if mask is not None and sample.additive_mask:
             mask = (keys % 4 / 2).where(mask, -torch.inf).to(sample.dtype)
+        blocks = keys[: -(-sample.keys // 64)]
+        keep = ((blocks - blocks[:, None]) % 5 < 3)[None, None]
         return Call(
             scale=0.8 * sample.head_size**-0.5,
             lo=left and -left,
@@ -183,6 +186,7 @@ class _Probe:
             softcap=2.0 if "softcap" in wanted else None,
             key_mask=shown[None] if "key_mask" in wanted else None,
             mask=mask,
+            block_mask=BlockSparseMask(keep, 64) if "block_mask" in wanted else None,
             packing=Packing(cuts, cuts, left, right) if "packed" in wanted else None,
             dropout=Dropout(keys.new_tensor([7]), 26) if "dropout" in wanted else None,
             deterministic="deterministic" in wanted,

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..common.memory import broadcast_part, part, wide
 from ..kernels.common.call import Call
 from ..masks.band import Block
+from ..masks.block_sparse import kept_blocks, kept_tokens
 from .contract import FEATURES, Backend, Gradients
 
 _TILE = 512
@@ -114,11 +115,17 @@ class _Tiles:
     def _known_hidden(self, block: Block) -> bool:
         if not self.q.is_cpu:  # Reading a mask would stall the device, and break a graph capture.
             return False
+        if (mask := self.call.block_mask) and not kept_blocks(mask, *self._global(block)).any():
+            return True
         if self.key_bounds is not None:
             first, stop = part(self.key_bounds, 1, block.queries)
             if not ((first < block.keys.stop) & (stop > block.keys.start)).any():
                 return True
         return self.real_keys is not None and not part(self.real_keys, 1, block.keys).any()
+
+    def _global(self, block: Block) -> tuple[range, range]:
+        moved = block.moved(self.call.first_query, self.call.first_key)
+        return moved.queries, moved.keys
 
     def _load(self, x: Tensor, tokens: range, real: Tensor | None) -> Tensor:
         tile = part(x, 1, tokens).to(self.dtype)
@@ -146,6 +153,8 @@ class _Tiles:
             hidden.append((keys < first) | (keys >= stop))
         if call.key_mask is not None:
             hidden.append(~part(call.key_mask, 1, block.keys)[:, None, None])
+        if call.block_mask is not None:
+            hidden.append(~kept_tokens(call.block_mask, *self._global(block)))
         if call.mask is not None and call.mask.dtype == torch.bool:
             hidden.append(~_mask_tile(call.mask, block))
         elif call.mask is not None:
@@ -160,10 +169,8 @@ class _Tiles:
         if call.dropout is None:
             return 1.0
         batch, _, heads, _ = self.q.shape
-        queries, keys, *_ = block.moved(call.first_query, call.first_key)
-        keep = call.dropout.keep(
-            batch, range(call.first_head, call.first_head + heads), queries, keys
-        )
+        own_heads = range(call.first_head, call.first_head + heads)
+        keep = call.dropout.keep(batch, own_heads, *self._global(block))
         return keep.to(self.dtype) * call.dropout.rescale
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..masks.block_sparse import BlockSparseMask
+
 TOKENS, HEADS = 211, 4
 
 
@@ -56,6 +58,7 @@ def all_cases() -> dict[str, Case]:
         "window_open_right": Case({"window": (30, None)}, keys=70),
         "key_mask": Case(causal | {"key_mask": key_mask}),
         "bool_mask": Case({"mask": noise(1, HEADS, TOKENS, TOKENS) > 0}),
+        "block_mask": Case({"mask": BlockSparseMask(noise(2, HEADS, 4, 2) > 0, (64, 128))}),
         "added_mask": Case({"mask": noise(2, 1, TOKENS, TOKENS)}),
         "packed": Case(packed, lse=True),
         "packed_causal": Case(packed | causal, order="zigzag"),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.common.dropout import Dropout, threshold_for
+from ..masks.block_sparse import BlockSparseMask
 
 
 def visibility(queries: int, keys: int, options: dict[str, Any]) -> Tensor:
@@ -34,7 +35,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, 
     visible = visibility(queries, k.shape[1], options)
     if "key_mask" in options:
         visible = visible & options["key_mask"][:, None, None]
-    if (mask := options.get("mask")) is not None:
+    if isinstance(mask := options.get("mask"), BlockSparseMask):
+        mask = mask.keep.repeat_interleave(mask.sizes[0], 2).repeat_interleave(mask.sizes[1], 3)
+        mask = mask[..., :queries, : k.shape[1]]
+    if mask is not None:
         visible, scores = (
             (visible & mask, scores) if mask.dtype == torch.bool else (visible, scores + mask)
         )

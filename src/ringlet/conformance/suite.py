@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..backends import registry
 from ..common.errors import UnsupportedError
@@ -110,12 +111,10 @@ class _Trial:
         return faults
 
     def _options(self, device: torch.device | str, dtype: torch.dtype) -> dict[str, Any]:
-        def moved(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
+        def moved(x: Tensor) -> Tensor:
             return x.to(self._dtype).to(device, dtype) if x.is_floating_point() else x.to(device)
 
-        return {name: moved(x) for name, x in self._case.options.items()}
+        return tree_map_only(Tensor, moved, self._case.options)
 
     def _results(self, qkv: list[Tensor], roots: list[Tensor], seeds: list[Tensor]) -> list[Tensor]:
         if not self._backward:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..common.memory import swap_layout
 from ..execution.inputs import Inputs, Options
+from ..masks.block_sparse import BlockSparseMask
 from ..parallel.sharding import Sharding
 from ..quantization import FP8
 from .default_backend import backend_of_block, default_backend, defaults, histories
@@ -39,15 +40,16 @@ class Settings(NamedTuple):
     return_lse: bool = False
     backend: str = "auto"
     has_max_seqlen: bool = False
+    block_size: tuple[int, ...] = ()
     top_left: bool = False  # `causal` is aligned as torch's `is_causal` is
     memory_order: str = ""  # of the output. By default it follows q's.
 
 
 def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tuple[Any, ...]:
     """The key of a call's prepared call. It has no shapes. Every eager call waits for this."""
-    q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given
+    q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed, keep = given
     others = None
-    has_no_mask = mask is key_mask is cu_q is cu_k is None
+    has_no_mask = mask is keep is key_mask is cu_q is cu_k is None
     if not (has_no_mask and sinks is q_descale is k_descale is v_descale is seed is None):
         others = cu_q is cu_k, *[None if x is None else _kind(x) for x in given[3:]]
     needs_gradient = (
@@ -118,6 +120,7 @@ def parse_options(given: Inputs, settings: Settings, sharding: Any, is_eager: bo
         settings.top_left,
         left,
         right,
+        settings.block_size,
         softcap,
         _number("dropout_p", dropout_p, 0, 1, "from 0 to 1"),
         quantize_mode(quantize) if quantize else "",
@@ -144,9 +147,10 @@ def as_inputs(given: Inputs, settings: Settings) -> Inputs:
     """Views in the one layout, and a seed. If there is nothing to do, that is `given` itself."""
     layout, scale, mask = settings.layout, settings.scale, given.mask
     is_positive = scale is None or scale > 0
-    if layout == "bshd" and is_positive and mask is given.seed is None and not settings.dropout_p:
+    is_ready = layout == "bshd" and is_positive and mask is given.keep is given.seed is None
+    if is_ready and not settings.dropout_p:
         return given
-    q, k, v, _, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given
+    q, k, v, _, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed, keep = given
     if layout == "thd":
         q, k, v, cu_k = q[None], k[None], v[None], cu_q if cu_k is None else cu_k
         key_mask = key_mask[None] if key_mask is not None and key_mask.dim() == 1 else key_mask
@@ -154,6 +158,8 @@ def as_inputs(given: Inputs, settings: Settings) -> Inputs:
         q, k, v = swap_layout(q, layout), swap_layout(k, layout), swap_layout(v, layout)
     if mask is not None and mask.dim() < 4:
         mask = mask[(None,) * (4 - mask.dim())]
+    if keep is not None and keep.dim() < 4:
+        keep = keep[(None,) * (4 - keep.dim())]
     if not is_positive:  # Kernels scale a row's maximum, which must stay its maximum.
         sign = -1 if scale else 0
         if q.dtype == FP8:
@@ -167,7 +173,13 @@ def as_inputs(given: Inputs, settings: Settings) -> Inputs:
     elif seed is None:
         # Drawn outside the shells, where graphs, checkpointing and the compiler know it is random.
         seed = torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
-    return Inputs(q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed)
+    descales = q_descale, k_descale, v_descale
+    return Inputs(q, k, v, mask, sinks, key_mask, cu_q, cu_k, *descales, seed, keep)
+
+
+def split_mask(mask: Any) -> tuple[Any, Tensor | None, tuple[int, ...]]:
+    """The argument `mask`, as `Inputs.mask`, `Inputs.keep` and `Settings.block_size`."""
+    return (None, mask.keep, mask.sizes) if isinstance(mask, BlockSparseMask) else (mask, None, ())
 
 
 def autocast(given: Inputs) -> Inputs:
@@ -191,7 +203,8 @@ def _check_qkv(q: Any, k: Any, v: Any, layout: str) -> None:
 def _check_others(others: tuple[Any, ...]) -> None:
     for name, x in zip(Inputs._fields[3:], others, strict=True):
         if x is not None and not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor.")
+            other = " or a ringlet.BlockSparseMask" if name == "mask" else ""
+            raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor{other}.")
         if x is not None:
             _check_is_dense(name, x)
 

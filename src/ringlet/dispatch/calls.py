@@ -15,9 +15,10 @@ from ..common.derivatives import refuse_tangent
 from ..common.memory import swap_layout
 from ..execution import executor
 from ..execution.inputs import Inputs, Options
+from ..masks.block_sparse import BlockSparseMask
 from ..parallel.sharding import Sharding
 from . import custom_ops, transforms
-from .arguments import Settings, as_inputs, autocast, parse_options
+from .arguments import Settings, as_inputs, autocast, parse_options, split_mask
 from .autograd import EagerAttention
 from .custom_ops import is_traced
 from .prepared import find_prepared_call, forget_prepared_calls, prepare
@@ -33,7 +34,7 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     key_mask: Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | BlockSparseMask | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -61,6 +62,7 @@ def attention(
         window: The (left, right) keys that a query sees beside its own. None or -1 is open.
         key_mask: bool [batch, keys], True where visible.
         mask: bool (True where visible) or additive; broadcasts to [batch, heads, queries, keys].
+            Or a `BlockSparseMask`, whose hidden blocks cost no time.
         cu_seqlens_q, cu_seqlens_k: The running totals of packed lengths, from 0. Those of the keys
             default to the queries'. Tokens past the last total are padding.
         max_seqlen_q, max_seqlen_k: Hints. The result never depends on them.
@@ -81,14 +83,15 @@ def attention(
     Returns:
         The output, or (output, LSE). A query that sees no key has output 0 and LSE -inf.
     """
+    dense, keep, block_size = (None, None, ()) if mask is None else split_mask(mask)
     given = Inputs(
-        q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k,
-        q_descale, k_descale, v_descale, seed,
+        q, k, v, dense, sinks, key_mask, cu_seqlens_q, cu_seqlens_k,
+        q_descale, k_descale, v_descale, seed, keep,
     )  # fmt: skip
     settings = (
         layout, scale, bool(causal), tuple(window) if type(window) is list else window, softcap,
         dropout_p, quantize, bool(deterministic), bool(return_lse), backend,
-        not max_seqlen_q is max_seqlen_k is None, False, "",
+        not max_seqlen_q is max_seqlen_k is None, block_size, False, "",
     )  # fmt: skip
     out, lse = run(given, settings, sharding)
     if not return_lse:
@@ -163,6 +166,7 @@ def normalize(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Inputs, 
     bound = inspect.signature(attention).bind(q, k, v, **options)
     bound.apply_defaults()
     named = bound.arguments
+    named["mask"], named["keep"], named["block_size"] = split_mask(named["mask"])
     hinted = not named["max_seqlen_q"] is named["max_seqlen_k"] is None
     given = autocast(Inputs._make(named[name] for name in Inputs._fields))
     settings = Settings(

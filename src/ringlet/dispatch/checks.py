@@ -14,6 +14,7 @@ _OFFSETS = (torch.int32, torch.int64), "int32 or int64"
 _DTYPES: dict[str, tuple[Any, str]] = {
     "mask": ((torch.bool, *_FLOATS), "torch.bool (True where visible) or a float to add"),
     "key_mask": ((torch.bool,), "torch.bool, True where visible"),
+    "keep": ((torch.bool,), "torch.bool, True for a block that is computed"),
     "cu_seqlens_q": _OFFSETS,
     "cu_seqlens_k": _OFFSETS,
     "seed": ((torch.int64,), "torch.int64"),
@@ -80,12 +81,35 @@ def check_qkv_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> None:
         raise ValueError(f"q and v have head sizes {q[3]} and {v[3]}. Both must be at least 1.")
 
 
-def check_other_shapes(shapes: Shapes, scores: tuple[int, int, int, int]) -> None:
+def check_other_shapes(
+    shapes: Shapes, scores: tuple[int, int, int, int], block_size: tuple[int, ...]
+) -> None:
     """`scores` is the unsharded [batch, heads, queries, keys]."""
     given = {name: x for name, x in zip(Inputs._fields, shapes, strict=True) if x is not None}
     for name, shape in list(given.items())[3:]:
-        if wanted := _why_not_shape(name, shape, given, scores):
+        if name == "keep":
+            wanted = _why_not_blocks(shape, scores, block_size)
+        else:
+            wanted = _why_not_shape(name, shape, given, scores)
+        if wanted:
             raise ValueError(f"{name} has shape {list(shape)}. It must be {wanted}.")
+
+
+def _broadcasts(shape: torch.Size, to: tuple[int, ...]) -> bool:
+    return len(shape) == len(to) and all(n in (1, m) for n, m in zip(shape, to, strict=True))
+
+
+def _why_not_blocks(
+    shape: torch.Size, scores: tuple[int, int, int, int], block_size: tuple[int, ...]
+) -> str | None:
+    batch, heads, queries, keys = scores
+    blocks = batch, heads, -(-queries // block_size[0]), -(-keys // block_size[1])
+    if _broadcasts(shape, blocks):
+        return None
+    return (
+        f"broadcastable to {[*blocks]}, which is [batch, heads] and the blocks of {block_size[0]} "
+        f"x {block_size[1]} in the unsharded {queries} queries and {keys} keys"
+    )
 
 
 def _why_not_shape(
@@ -94,9 +118,7 @@ def _why_not_shape(
     batch, heads, _, keys = scores
     if name == "key_mask" and shape not in ((batch, keys), (1, keys)):
         return f"[batch, keys] = {[batch, keys]}, over all keys even when they are sharded"
-    if name == "mask" and not (
-        len(shape) == 4 and all(n in (1, m) for n, m in zip(shape, scores, strict=True))
-    ):
+    if name == "mask" and not _broadcasts(shape, scores):
         return f"broadcastable to the unsharded [batch, heads, queries, keys] = {[*scores]}"
     if name == "sinks" and shape != (heads,):
         return f"[heads] = [{heads}]"

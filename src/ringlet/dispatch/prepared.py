@@ -127,7 +127,7 @@ class PreparedCall:
                 f"q and k have lengths {queries} and {keys}, but `sharding` gives its rank "
                 f"{whole[0]} and {whole[1]}. Make the shards with `sharding.split`."
             )
-        check_other_shapes(shapes, (batch, heads, queries, keys))
+        check_other_shapes(shapes, (batch, heads, queries, keys), options.block_size)
 
         if not (batch and heads):
             visible = None
@@ -230,6 +230,7 @@ def _problems_by_band(
     needs = {
         "key_mask": "key_mask" in given,
         "mask": "mask" in given,
+        "block_mask": "keep" in given,
         "packed": is_packed,
         "softcap": options.softcap is not None,
         "dropout": options.dropout_p > 0,

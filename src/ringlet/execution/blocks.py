@@ -10,6 +10,7 @@ from ..common.host_time import replaced
 from ..common.memory import broadcast_part, is_capturing, part, take
 from ..kernels.common.call import Descales
 from ..kernels.common.dropout import Dropout, threshold_for
+from ..masks.block_sparse import BlockSparseMask
 from ..masks.varlen import Packing, read_sequences
 from .inputs import Inputs
 from .lse_merge import Merge, Sum
@@ -35,6 +36,9 @@ def calls_of(
             fields["key_mask"] = part(key_mask, 1, each.keys) if cuts_keys else key_mask
         if inputs.seed is not None:
             fields["dropout"] = Dropout(inputs.seed, threshold_for(plan.options.dropout_p))
+        if inputs.keep is not None:
+            sizes: Any = plan.options.block_size
+            fields["block_mask"] = BlockSparseMask(broadcast_part(inputs.keep, 1, heads), sizes)
         for name, mask in (("mask", inputs.mask), ("mask_grad", mask_grad)):
             if mask is not None:
                 queries = range(call.first_query, call.first_query + len(each.queries))

@@ -9,7 +9,7 @@ from ..quantization import FP8
 
 
 class Inputs(NamedTuple):
-    """A call's tensors. q, k and v are [batch, tokens, heads, size]; `mask` has four dimensions."""
+    """A call's tensors. q, k and v are [batch, tokens, heads, size]; masks have four dimensions."""
 
     q: Tensor
     k: Tensor
@@ -23,6 +23,7 @@ class Inputs(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     seed: Tensor | None = None
+    keep: Tensor | None = None  # of a `BlockSparseMask`
 
     def transposed(self) -> "Inputs":
         """From q, k and v alone, as [batch, heads, tokens, size]."""
@@ -37,6 +38,7 @@ class Options(NamedTuple):
     top_left: bool  # how `causal` is aligned
     window_left: int | None
     window_right: int | None
+    block_size: tuple[int, ...]  # of `keep`, for queries and keys
     softcap: float | None
     dropout_p: float
     quantize: str  # "", "if it gains" or "always"

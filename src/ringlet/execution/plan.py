@@ -23,7 +23,7 @@ from ..quantization import FP8, KEY_RUN
 from . import overlap
 from .inputs import Options, output_dtype
 
-_PER_TOKEN = frozenset({"mask", "packed", "dropout"})  # the features that read global positions
+_PER_TOKEN = frozenset({"mask", "block_mask", "packed", "dropout"})  # They read global positions.
 _DEFAULT_CALL = Call(scale=1.0)
 
 
@@ -95,7 +95,7 @@ def make_plan(
         allgather=mesh.rotate_method == "allgather",
         ordered=options.deterministic,  # It keeps the order of all sums, as one device has them.
         positional=not features.isdisjoint(_PER_TOKEN),
-        tables=backend.takes_tables and "mask" not in features and "dropout" not in features,
+        tables=backend.takes_tables and features.isdisjoint(_PER_TOKEN - {"packed"}),
         may_read_offsets="packed" in features and not never_waits,
         accepts=accepted_by(backend, problem),
     )
@@ -111,7 +111,7 @@ def make_plan(
         and bool(own_heads)
         and (len(blocks[0].queries), len(blocks[0].keys)) == (problem.queries, problem.keys)
     )
-    has_sinks, has_masks = "sinks" in given, "mask" in given or "key_mask" in given
+    has_sinks, has_masks = "sinks" in given, any(x in given for x in ("mask", "key_mask", "keep"))
     partial = len(blocks) > 1 or (has_sinks and not isinstance(backend, MergingBackend))
     sums_gradients = mesh.ring.size > 1 or (mesh.size > 1 and is_copied(kv_heads))
     starts_a_run = mesh.size == len(blocks) == 1 and blocks[0].keys.start % KEY_RUN == 0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...masks.block_sparse import BlockSparseMask
 from ...masks.varlen import Packing
 from .dropout import Dropout
 
@@ -34,11 +35,12 @@ class Call:
     key_mask: Tensor | None = None  # bool [batch, keys]
     mask: Tensor | None = None  # four dimensions, of which any may be broadcast
     mask_grad: Tensor | None = None  # shaped like `mask`; backward adds to it
+    block_mask: BlockSparseMask | None = None  # of these heads, in global positions; 4 dimensions
     packing: Packing | None = None
     dropout: Dropout | None = None
     descales: Descales | None = None  # if q, k and v are FP8
     keys_are_grouped: bool = False  # if k is int8: see Note [Groups of keys]
-    first_head: int = 0  # the corner's position, as `packing` and `dropout` number it
+    first_head: int = 0  # the corner's position, for `block_mask`, `packing` and `dropout`
     first_query: int = 0
     first_key: int = 0
     deterministic: bool = False

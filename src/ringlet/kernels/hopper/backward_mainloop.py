@@ -25,7 +25,7 @@ from .block_range import BlockRange, is_edge, left_of
 from .compat import sync_partition
 from .pipeline import give_turn, wait_for_turn
 from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque
-from .variant import Extras, Variant, lists_runs
+from .variant import Extras, Variant, hides_columns
 
 
 class Params(NamedTuple):
@@ -84,7 +84,7 @@ def load(
     for index in range(block_range.steps * params.span):
         tile_scheduler.prefetch_in_tile(params.scheduler, block_range.steps * params.span - index)
         head = first_head + index // block_range.steps if V.rows_are_keys else kv_head
-        left = left_of(params.extras, block_range, index % block_range.steps, V)
+        left = left_of(params.sizes, params.extras, block_range, index % block_range.steps, V)
         if V.rows_are_keys:
             queries = left + gl.arange(0, V.columns, gl.BlockedLayout([1], [32], [1], [0]))
             statistics = _statistics(params, block_range, head, queries, params.sizes.columns)
@@ -131,8 +131,8 @@ def _receive_step(
 ) -> None:
     for side in gl.static_range(len(pipelines)):
         pipelines[side].wait(number)
-    if V.packed or lists_runs(V):
-        if edge if lists_runs(V) else left + V.columns > block_range.end:
+    if V.packed or hides_columns(V):
+        if edge if hides_columns(V) else left + V.columns > block_range.end:
             for side in gl.static_range(len(pipelines)):
                 tile = pipelines[side].tile(number)
                 masking.clear_columns(tile, params.sizes, params.extras, block_range, left, V)
@@ -204,7 +204,7 @@ def differentiate(
     at_once = (params.streamed[0],) if is_cramped(V) else params.streamed
 
     for _ in range(block_range.steps * params.span):
-        left = left_of(extras, block_range, step, V)
+        left = left_of(sizes, extras, block_range, step, V)
         edge = is_edge(extras, block_range, step, left, V)
         _receive_step(params, at_once, block_range, left, edge, number, V)
         if takes_turns(V):

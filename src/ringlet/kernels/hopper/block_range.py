@@ -7,7 +7,8 @@ outside their intersection, need masking:
     . e e i i i e . .        i  inner
     . . e i i i e e .        e  edge
 
-With a key mask, steps come from a list of the runs of keys that aren't wholly hidden.
+With a key mask, steps come from a list of the runs of keys that aren't wholly hidden. With a
+bool mask or a block mask, they come from the tile's own list: see Note [Tile lists].
 """
 
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common import tile_lists
 from ..common.sizes import Sizes
 from .registers import ROWS
 from .tables import BEFORE, LEFT, PARTLY_HIDDEN, RECORD
-from .variant import Extras, lists_runs, skew_mask
+from .variant import Extras, lists_runs, lists_tiles, skew_mask
 
 _FAR = gl.constexpr(2**30)
 
@@ -29,7 +31,7 @@ class BlockRange(NamedTuple):
     batch: Any
     head: Any
     top: Any  # the first row
-    start: Any  # the first column, or with a list of runs, the first record
+    start: Any  # the first column, or with a list, where its first step is
     steps: Any
     inner_begin: Any  # the columns that all rows see
     inner_end: Any
@@ -87,7 +89,12 @@ def find_block_range(
     before = skew(sizes.first_column, V)
     start = (gl.minimum(begin, end) + before) // ALIGN * ALIGN
     steps = gl.where(begin < end, gl.cdiv(end + before - start, V.columns), 0)
-    if lists_runs(V):
+    if lists_tiles(V):
+        strides = extras.lists.strides
+        own = batch * strides[0] + head * strides[1] + gl.cdiv(top, ROWS * V.groups) * strides[2]
+        start = own + tile_lists.FIRST_ENTRY
+        steps = gl.load(extras.lists.entries + own + tile_lists.COUNT)
+    elif lists_runs(V):
         records = batch * (gl.cdiv(sizes.columns + before, V.columns) + 1)
         counts = extras.key_runs + (records + start // V.columns) * RECORD + BEFORE
         skipped = gl.load(counts)
@@ -107,7 +114,7 @@ def split_block_range(
 ) -> BlockRange:
     """One of several runs of a range's steps, as even as they can be."""
     first, stop = block_range.steps * split // splits, block_range.steps * (split + 1) // splits
-    start = block_range.start + first * (1 if lists_runs(V) else V.columns)
+    start = block_range.start + first * (1 if lists_runs(V) or lists_tiles(V) else V.columns)
     inner = block_range.inner_begin, block_range.inner_end
     slot = split * batches + block_range.batch
     return BlockRange(
@@ -128,9 +135,19 @@ def run_record(extras: Extras, block_range: BlockRange, step: gl.tensor) -> gl.t
 
 
 @gluon.jit
-def left_of(extras: Extras, block_range: BlockRange, step: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def list_entry(extras: Extras, block_range: BlockRange, step: gl.tensor) -> gl.tensor:
+    return gl.load(extras.lists.entries + (block_range.start + step))
+
+
+@gluon.jit
+def left_of(
+    sizes: Sizes, extras: Extras, block_range: BlockRange, step: gl.tensor, V: gl.constexpr
+) -> gl.tensor:
     """A step's first column."""
-    if lists_runs(V):
+    if lists_tiles(V):
+        index = list_entry(extras, block_range, step) >> tile_lists.INDEX_SHIFT
+        return index * V.columns - skew(sizes.first_column, V)
+    elif lists_runs(V):
         return gl.load(run_record(extras, block_range, step) + LEFT)
     else:
         return block_range.start + step * V.columns
@@ -143,6 +160,8 @@ def is_edge(
     edge = left + V.columns > block_range.inner_end
     if not V.plain:
         edge |= left < block_range.inner_begin
-    if lists_runs(V):
+    if lists_tiles(V):
+        edge |= list_entry(extras, block_range, step) & tile_lists.PARTIAL != 0
+    elif lists_runs(V):
         edge |= gl.load(run_record(extras, block_range, step) + PARTLY_HIDDEN) != 0
     return edge

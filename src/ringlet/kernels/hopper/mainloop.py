@@ -56,7 +56,7 @@ def _load_keys(
     number: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    left = left_of(params.extras, block_range, step, V)
+    left = left_of(params.sizes, params.extras, block_range, step, V)
     acquire_named(params.k, number, 0, V)
     if V.int8:
         scaling.load_step(params.factors, params.k, number, params.sizes, block_range, left)
@@ -85,7 +85,7 @@ def load(
             tile_scheduler.prefetch_in_tile(params.scheduler, block_range.steps - step)
         if step + 1 < block_range.steps:
             _load_keys(params, k, block_range, step + 1, number + 1, V)
-        left = left_of(params.extras, block_range, step, V)
+        left = left_of(params.sizes, params.extras, block_range, step, V)
         acquire_named(params.v, number, 1, V)
         params.v.fill(number, v, block_range.batch, kv_head, left)
         number += 1
@@ -148,7 +148,7 @@ def _capped_and_masked(
 
 @gluon.jit
 def place_of(params: Params, block_range: BlockRange, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    left = left_of(params.extras, block_range, step, V)
+    left = left_of(params.sizes, params.extras, block_range, step, V)
     return step, left, is_edge(params.extras, block_range, step, left, V)
 
 

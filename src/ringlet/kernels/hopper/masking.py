@@ -6,11 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from ..common import tile_lists
 from ..common.sizes import Sizes
-from .block_range import BlockRange, row_ranges, run_record, shown_keys
+from .block_range import BlockRange, list_entry, row_ranges, run_record, shown_keys
 from .compat import sync_partition
 from .registers import ROWS, along, by_lane, opaque
-from .variant import Extras, lists_runs
+from .variant import Extras, hides_columns, lists_runs, lists_tiles, reads_bits
 
 
 @gluon.jit
@@ -19,6 +20,43 @@ def _bits_before(column: gl.tensor, lanes: gl.tensor) -> gl.tensor:
     column = gl.maximum(column, 0)
     count = (column >> 3) * 2 + gl.minimum(gl.maximum((column & 7) - 2 * lanes, 0), 2)
     return gl.where(count < 32, (1 << (count & 31)) - 1, -1)
+
+
+@gluon.jit
+def _in_kept_cells(
+    entry: gl.tensor,
+    sizes: Sizes,
+    top: gl.tensor,
+    rows: gl.tensor,
+    left: gl.tensor,
+    lanes: gl.tensor,
+) -> gl.tensor:
+    CELL: gl.constexpr = tile_lists.CELL
+    row_of_cells = (((sizes.first_row + top) & (CELL - 1)) + (rows - top)) // CELL
+    kept = entry >> (tile_lists.PATTERN_SHIFT + 3 * row_of_cells)
+    border = CELL - ((sizes.first_column + left) & (CELL - 1))
+    first, first_two = _bits_before(border, lanes), _bits_before(border + CELL, lanes)
+    return (
+        (-(kept & 1) & first)
+        | (-(kept >> 1 & 1) & (first_two ^ first))
+        | (-(kept >> 2 & 1) & ~first_two)
+    )
+
+
+@gluon.jit
+def _packed_bits(
+    entry: gl.tensor,
+    sizes: Sizes,
+    extras: Extras,
+    block_range: BlockRange,
+    rows: gl.tensor,
+    lanes: gl.tensor,
+) -> gl.tensor:
+    strides, index = extras.lists.bit_strides, entry >> tile_lists.INDEX_SHIFT
+    tile = block_range.batch.to(gl.int64) * strides[0] + block_range.head.to(gl.int64) * strides[1]
+    tile += index.to(gl.int64) * strides[2]
+    rows = gl.minimum(gl.maximum(rows, 0), sizes.rows - 1)  # The others are hidden anyway.
+    return gl.load(extras.lists.bits + tile + (rows * strides[3] + lanes))
 
 
 @gluon.jit
@@ -46,7 +84,13 @@ def hide(
         rows = opaque(block_range.top) + GROUP * ROWS + along(0, ROWS, LAYOUT)
         first, stop = row_ranges(sizes, extras, block_range.batch, rows, V)
         visible = _bits_before(stop - left, lanes) & ~_bits_before(first - left, lanes)
-    if lists_runs(V):
+    if lists_tiles(V):
+        entry = list_entry(extras, block_range, step)
+        if V.block_mask:
+            visible &= _in_kept_cells(entry, sizes, block_range.top, rows, left, lanes)
+        if reads_bits(V):
+            visible &= _packed_bits(entry, sizes, extras, block_range, rows, lanes)
+    elif lists_runs(V):
         visible &= gl.load(run_record(extras, block_range, step) + lanes)
     bit = 1 << along(1, V.columns // 8, LAYOUT) * 2 + along(3, 2, LAYOUT)
     split = gl.where(visible & bit != 0, split, HIDDEN)
@@ -80,7 +124,7 @@ def clear_columns(
     for first in gl.static_range(0, gl.constexpr(V.columns), _PART):
         tokens = left + first + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
         wanted = tokens < block_range.end
-        if lists_runs(V):
+        if hides_columns(V):
             wanted &= shown_keys(extras, block_range.batch, tokens, sizes.columns)
         _keep_rows(tile.slice(first, _PART), wanted)
     fence_async_shared()

@@ -28,6 +28,8 @@ class Variant:
     merges_out: bool = False
     packed: bool = False
     key_mask: bool = False
+    bool_mask: bool = False
+    block_mask: bool = False
     softcap: bool = False
     dropout: bool = False
     fp8: bool = False  # of q and k: see `scaling`
@@ -44,11 +46,29 @@ class Extras(NamedTuple):
     bounds: Any  # of packed sequences: int32 [2, rows]
     key_mask: Any  # bytes [batch, keys]
     key_runs: Any  # see `tables.list_key_runs`
+    lists: Any  # `TileLists`, or an empty tuple
+
+
+@gluon.constexpr_function
+def hides_columns(variant: Variant) -> bool:
+    return variant.key_mask and not variant.rows_are_keys
+
+
+@gluon.constexpr_function
+def lists_tiles(variant: Variant) -> bool:
+    """See Note [Tile lists]."""
+    return variant.bool_mask or variant.block_mask
 
 
 @gluon.constexpr_function
 def lists_runs(variant: Variant) -> bool:
-    return variant.key_mask and not variant.rows_are_keys
+    """A key mask alone has one list for all rows, which one launch makes."""
+    return hides_columns(variant) and not lists_tiles(variant)
+
+
+@gluon.constexpr_function
+def reads_bits(variant: Variant) -> bool:
+    return variant.bool_mask or (variant.block_mask and hides_columns(variant))
 
 
 @gluon.constexpr_function

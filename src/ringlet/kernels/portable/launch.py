@@ -12,6 +12,7 @@ from ..common.call import Call
 from ..common.compiling import compile_side_by_side
 from ..common.dropout import PATCH_SPAN
 from ..common.sizes import sizes_of
+from ..common.tile_lists import Tiles, is_listed, tile_lists
 from .passes import Tensors, key_pass, output_pass, portable_attention, query_pass
 from .tiles import Extras, Strided, Variant
 
@@ -69,7 +70,9 @@ def _strided(x: Tensor) -> Strided:
     return Strided(x, x.stride())
 
 
-def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, tuple[Any, ...]]:
+def arguments(
+    index: int, t: Tensors, call: Call, tiling: Tiling, will_run: bool = False
+) -> tuple[int, tuple[Any, ...]]:
     """The number of programs, and the kernel's arguments, for one pass."""
     q, v = t.q.data, t.v.data
     batch, queries, heads, head_size = q.shape
@@ -87,6 +90,14 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
     if call.packing:
         find = call.packing.query_bounds if by_keys else call.packing.key_bounds
         bounds = find(sizes.first_row, sizes.rows)
+    skews = [
+        first % PATCH_SPAN * bool(call.dropout) for first in (sizes.first_row, sizes.first_column)
+    ]
+    lists: Any = 0
+    if is_listed(call):
+        tiles = Tiles(tiling.rows, tiling.columns, skews[0], skews[1], by_keys)
+        own_bounds = bounds - sizes.first_column if call.packing else None
+        lists = tile_lists(call, sizes, tiles, own_bounds, wants_bits=False, fills=will_run)
     extras = Extras(
         call.scale,
         call.softcap or 0.0,
@@ -96,6 +107,7 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
         0 if call.key_mask is None else _strided(call.key_mask),
         like_scores(call.mask),
         like_scores(call.mask_grad),
+        lists,
     )
     variant = Variant(
         rows=tiling.rows,
@@ -107,6 +119,7 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
         rows_are_keys=by_keys,
         key_mask=call.key_mask is not None,
         bool_mask=call.mask is not None and call.mask.dtype == torch.bool,
+        block_mask=call.block_mask is not None,
         added_mask=call.mask is not None and call.mask.dtype != torch.bool,
         mask_grad=call.mask_grad is not None,
         mask_grad_shared=call.mask_grad is not None and call.mask_grad.shape[2] == 1,
@@ -114,14 +127,13 @@ def arguments(index: int, t: Tensors, call: Call, tiling: Tiling) -> tuple[int, 
         softcap=call.softcap is not None,
         dropout=call.dropout is not None,
     )
-    skew = sizes.first_row % PATCH_SPAN if call.dropout else 0
-    programs = batch * (kv_heads if by_keys else heads) * -(-(sizes.rows + skew) // tiling.rows)
+    programs = batch * (kv_heads if by_keys else heads) * -(-(sizes.rows + skews[0]) // tiling.rows)
     return programs, (t, extras, *sizes, _PASSES[index], variant)
 
 
 def tiling_for(index: int, t: Tensors, call: Call) -> Tiling:
     q, v = t.q.data, t.v.data
-    extra_tiles = call.mask is not None or call.dropout is not None
+    extra_tiles = not call.mask is call.block_mask is call.dropout is None
     return _first_tiling(index, q.dtype, _width(max(q.shape[3], v.shape[3])), extra_tiles)
 
 
@@ -145,7 +157,7 @@ def _compile_from(first: int, t: Tensors, call: Call, tiling: Tiling) -> None:
 def _run(index: int, t: Tensors, call: Call) -> None:
     q, tiling = t.q.data, tiling_for(index, t, call)
     while True:
-        programs, values = arguments(index, t, call, tiling)
+        programs, values = arguments(index, t, call, tiling, will_run=True)
         kernel = (index, q.device, q.dtype, values[-1], tiling)
         if kernel not in _compiled and not INTERPRETED:
             _compile_from(index, t, call, tiling)

@@ -56,6 +56,7 @@ def _weights(extras: Extras, scores: tl.tensor, lse: tl.tensor, V: tl.constexpr)
 def output_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     batch, head, top = tiles.locate(sizes, sizes.heads, V)
     block_range = tiles.find_block_range(extras, sizes, batch, top, V)
+    listed = tiles.find_list(extras, sizes, batch, head, top, V)
     kv_head = (batch, head // sizes.group)
     q = _like_k(t.q, (batch, head), top, block_range.first < block_range.stop, V)
     unit = tiles.score_unit(extras, V)
@@ -63,9 +64,11 @@ def output_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> No
     total = tl.full([V.rows], 0, tl.float32)
     weighted = tl.full([V.rows, V.value_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
-        for index in range(tiles.tile_count(block_range, EDGE, V)):
-            left, wanted = tiles.next_columns(extras, block_range, batch, index, EDGE, V)
-            place = (batch, head, left, wanted)
+        for index in range(tiles.tile_count(block_range, listed, EDGE, V)):
+            left, wanted, cells = tiles.next_columns(
+                extras, block_range, listed, batch, index, EDGE, V
+            )
+            place = (batch, head, left, wanted, cells)
             k = _like_k(t.k, kv_head, left, wanted, V)
             scores, _ = tiles.scores_of(extras, block_range, q, k, place, EDGE, V)
             raised = tl.maximum(highest, tl.max(scores, 1))
@@ -88,6 +91,7 @@ def output_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> No
 def query_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     batch, head, top = tiles.locate(sizes, sizes.heads, V)
     block_range = tiles.find_block_range(extras, sizes, batch, top, V)
+    listed = tiles.find_list(extras, sizes, batch, head, top, V)
     kv_head = (batch, head // sizes.group)
     real, seeing = (
         (block_range.rows >= 0) & (block_range.rows < sizes.rows),
@@ -102,9 +106,11 @@ def query_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> Non
     lse = tl.load(t.lse + statistics, real, float("inf"))
     dq = tl.full([V.rows, V.head_width], 0, tl.float32)
     for EDGE in tl.static_range(2):
-        for index in range(tiles.tile_count(block_range, EDGE, V)):
-            left, wanted = tiles.next_columns(extras, block_range, batch, index, EDGE, V)
-            place = (batch, head, left, wanted)
+        for index in range(tiles.tile_count(block_range, listed, EDGE, V)):
+            left, wanted, cells = tiles.next_columns(
+                extras, block_range, listed, batch, index, EDGE, V
+            )
+            place = (batch, head, left, wanted, cells)
             k, v = _like_k(t.k, kv_head, left, wanted, V), _like_v(t.v, kv_head, left, wanted, V)
             scores, slope = tiles.scores_of(extras, block_range, q, k, place, EDGE, V)
             d_weights = tiles.gemm(dout, v.T)
@@ -126,29 +132,37 @@ def key_pass(t: Tensors, extras: Extras, sizes: Sizes, V: tl.constexpr) -> None:
     v = _like_v(t.v, (batch, kv_head), top, block_range.first < block_range.stop, V)
     dk = tl.full([V.rows, V.head_width], 0, tl.float32)
     dv = tl.full([V.rows, V.value_width], 0, tl.float32)
-    for EDGE in tl.static_range(2):
-        count = tiles.tile_count(block_range, EDGE, V)
-        # One loop over heads and tiles together keeps the loads pipelined across heads.
-        for index in range(count * sizes.group):
-            head = kv_head * sizes.group + index // count
-            left, wanted = tiles.next_columns(extras, block_range, batch, index % count, EDGE, V)
-            place = (batch, head, left, wanted)
-            q = _like_k(t.q, (batch, head), left, wanted, V)
-            dout = _like_v(t.dout, (batch, head), left, wanted, V)
-            statistics = (batch * sizes.heads + head) * sizes.columns + left
-            statistics += tl.arange(0, V.columns)
-            lse = tl.load(t.lse + statistics, wanted, float("inf"))
-            delta = tl.load(t.delta + statistics, wanted, 0.0)
-            scores, slope = tiles.scores_of(extras, block_range, k, q, place, EDGE, V)
-            d_weights = tiles.gemm(v, dout.T)
-            weights = _weights(extras, scores, lse[None, :], V)
-            surviving = weights
-            if V.dropout:
-                keep = tiles.kept(extras, sizes, block_range, place, V)
-                d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
-                surviving = tl.where(keep, weights, 0.0)
-            dv = tiles.gemm(surviving, dout, dv)
-            dk = tiles.gemm(weights * (d_weights - delta[None, :]) * slope, q, dk)
+    # One loop over heads and tiles together keeps the loads pipelined across heads. But with lists,
+    # each head may have its own tiles.
+    LISTED: tl.constexpr = V.bool_mask or V.block_mask
+    at_once = 1 if LISTED else sizes.group
+    for member in range(sizes.group if LISTED else 1):
+        first_head = kv_head * sizes.group + member
+        listed = tiles.find_list(extras, sizes, batch, first_head, top, V)
+        for EDGE in tl.static_range(2):
+            count = tiles.tile_count(block_range, listed, EDGE, V)
+            for index in range(count * at_once):
+                head = first_head + index // count
+                left, wanted, cells = tiles.next_columns(
+                    extras, block_range, listed, batch, index % count, EDGE, V
+                )
+                place = (batch, head, left, wanted, cells)
+                q = _like_k(t.q, (batch, head), left, wanted, V)
+                dout = _like_v(t.dout, (batch, head), left, wanted, V)
+                statistics = (batch * sizes.heads + head) * sizes.columns + left
+                statistics += tl.arange(0, V.columns)
+                lse = tl.load(t.lse + statistics, wanted, float("inf"))
+                delta = tl.load(t.delta + statistics, wanted, 0.0)
+                scores, slope = tiles.scores_of(extras, block_range, k, q, place, EDGE, V)
+                d_weights = tiles.gemm(v, dout.T)
+                weights = _weights(extras, scores, lse[None, :], V)
+                surviving = weights
+                if V.dropout:
+                    keep = tiles.kept(extras, sizes, block_range, place, V)
+                    d_weights = tl.where(keep, d_weights * extras.rescale, 0.0)
+                    surviving = tl.where(keep, weights, 0.0)
+                dv = tiles.gemm(surviving, dout, dv)
+                dk = tiles.gemm(weights * (d_weights - delta[None, :]) * slope, q, dk)
     real = (block_range.rows >= 0) & (block_range.rows < sizes.rows)
     tiles.store(t.dk, batch, kv_head, top, real, dk * extras.scale, V.head_size)
     tiles.store(t.dv, batch, kv_head, top, real, dv * extras.rescale, V.value_size)

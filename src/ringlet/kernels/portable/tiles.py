@@ -6,6 +6,8 @@ each row. The tiles inside every row's range need no masking, and those outside 
 
     . e e i i i e . .        i  interior
     . . e i i i e e .        e  edge
+
+With a bool mask or a block mask, both kinds of tile come from a list: see Note [Tile lists].
 """
 
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..common import tile_lists
 from ..common.dropout import PATCH_SPAN, ROUNDS
 from ..common.sizes import Sizes
 from ..common.softcap import tanh
@@ -35,6 +38,7 @@ class Variant:
     rows_are_keys: bool
     key_mask: bool
     bool_mask: bool
+    block_mask: bool
     added_mask: bool
     mask_grad: bool
     mask_grad_shared: bool  # by all rows
@@ -59,6 +63,7 @@ class Extras(NamedTuple):
     key_mask: Any  # Strided [batch, keys]
     mask: Any  # Strided [batch, heads, rows, columns]
     mask_grad: Any
+    lists: Any  # `TileLists`
 
 
 class BlockRange(NamedTuple):
@@ -159,42 +164,76 @@ def find_block_range(
 
 
 @triton.jit
-def tile_count(block_range: BlockRange, EDGE: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    return (
-        block_range.edges
-        if EDGE
-        else (block_range.interior_end - block_range.interior_begin) // V.columns
-    )
+def find_list(
+    extras: Extras, sizes: Sizes, batch: tl.tensor, head: tl.tensor, top: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """Where this tile's list is, and how to place its entries. Without a list, stand-ins."""
+    if V.bool_mask or V.block_mask:
+        entries, strides = extras.lists.entries, extras.lists.strides
+        entries += batch * strides[0] + head * strides[1] + tl.cdiv(top, V.rows) * strides[2]
+        return entries, _skew(sizes.first_column, V), sizes.first_row, sizes.first_column
+    else:
+        return 0, 0, 0, 0
+
+
+@triton.jit
+def tile_count(
+    block_range: BlockRange, listed: tl.tuple, EDGE: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    if V.bool_mask or V.block_mask:
+        full = tl.load(listed[0] + tile_lists.FULL_COUNT)
+        return tl.load(listed[0] + tile_lists.COUNT) - full if EDGE else full
+    elif EDGE:
+        return block_range.edges
+    else:
+        return (block_range.interior_end - block_range.interior_begin) // V.columns
 
 
 @triton.jit
 def next_columns(
     extras: Extras,
     block_range: BlockRange,
+    listed: tl.tuple,
     batch: tl.tensor,
     index: tl.tensor,
     EDGE: tl.constexpr,
     V: tl.constexpr,
 ) -> tuple:
-    """The first column of an edge or interior tile, and which of its columns to load.
+    """The first column of an edge or interior tile, which columns to load, and its kept cells.
 
     Padding may hold NaN, and a weight of 0 wouldn't hide that, so it is loaded as zeros.
     """
-    if EDGE:
+    cells = 0
+    if V.bool_mask or V.block_mask:
+        skipped = tl.load(listed[0] + tile_lists.FULL_COUNT) if EDGE else 0
+        entry = tl.load(listed[0] + tile_lists.FIRST_ENTRY + skipped + index)
+        left = (entry >> tile_lists.INDEX_SHIFT) * V.columns - listed[1]
+        cells = (entry >> tile_lists.PATTERN_SHIFT, listed[2] + block_range.top, listed[3] + left)
+    elif EDGE:
         left = block_range.edge_begin + index * V.columns
         left += tl.where(
             left < block_range.interior_begin,
             0,
             block_range.interior_end - block_range.interior_begin,
         )
+    else:
+        left = block_range.interior_begin + index * V.columns
+    if EDGE:
         columns = left + tl.arange(0, V.columns)
         wanted = (columns >= block_range.begin) & (columns < block_range.end)
         if V.key_mask and not V.rows_are_keys:
             wanted = _visible_keys(extras, batch, columns, wanted)
     else:
-        left = block_range.interior_begin + index * V.columns
         wanted = tl.full([V.columns], True, tl.int1)
-    return left, wanted
+    return left, wanted, cells
+
+
+@triton.jit
+def _in_kept_cells(cells: tl.tuple, V: tl.constexpr) -> tl.tensor:
+    pattern, top, left = cells
+    rows = (top % tile_lists.CELL + tl.arange(0, V.rows)) // tile_lists.CELL
+    columns = (left % tile_lists.CELL + tl.arange(0, V.columns)) // tile_lists.CELL
+    return pattern >> (3 * rows[:, None] + columns[None, :]) & 1 != 0
 
 
 @triton.jit
@@ -270,7 +309,7 @@ def _mask_addresses(
 def add_mask_gradient(
     extras: Extras, block_range: BlockRange, place: tl.tuple, d_scores: tl.tensor, V: tl.constexpr
 ) -> None:
-    batch, head, left, wanted = place
+    batch, head, left, wanted, _ = place
     addresses, inside = _mask_addresses(extras.mask_grad, batch, head, block_range, left, wanted)
     if V.mask_grad_shared:  # One addition for each row would be slow, and its rounding would grow.
         d_scores = tl.sum(tl.where(inside, d_scores, 0.0), 0)[None, :]
@@ -295,7 +334,7 @@ def scores_of(
     V: tl.constexpr,
 ) -> tuple:
     """A tile's scores in `score_unit`s, -inf where hidden, and the slope of the soft cap."""
-    batch, head, left, wanted = place
+    batch, head, left, wanted, cells = place
     scores = gemm(own, other.T)
     slope = 1.0
     if V.softcap:
@@ -303,7 +342,7 @@ def scores_of(
         scores, slope = capped * extras.softcap, 1 - capped * capped
     elif V.added_mask:
         scores *= extras.scale
-    if V.added_mask or V.bool_mask:
+    if V.added_mask or (V.bool_mask and EDGE):
         addresses, inside = _mask_addresses(extras.mask, batch, head, block_range, left, wanted)
         entries = tl.load(addresses, inside, 0)
         if V.added_mask:
@@ -315,6 +354,8 @@ def scores_of(
         visible = (columns >= block_range.first[:, None]) & (columns < block_range.stop[:, None])
         if V.key_mask:
             visible = visible & wanted[None, :]
+        if V.block_mask:
+            visible = visible & _in_kept_cells(cells, V)
         scores = tl.where(visible, scores, float("-inf"))
     return scores, slope
 
@@ -330,7 +371,7 @@ def kept(
     extras: Extras, sizes: Sizes, block_range: BlockRange, place: tl.tuple, V: tl.constexpr
 ) -> tl.tensor:
     """Which of a tile's weights survive. See Note [Dropout bits]."""
-    batch, head, left, _ = place
+    batch, head, left = place[0], place[1], place[2]
     zeros = tl.full([V.rows // 4, V.columns // 4], 0, tl.int32)
     rows = zeros + (sizes.first_row + block_range.top) // 4 + tl.arange(0, V.rows // 4)[:, None]
     columns = zeros + (sizes.first_column + left) // 4 + tl.arange(0, V.columns // 4)[None, :]

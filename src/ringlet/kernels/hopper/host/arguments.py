@@ -11,9 +11,10 @@ from ....common.memory import aligned
 from ...common.call import Call
 from ...common.sizes import Sizes
 from ...common.softcap import LOG2_E
+from ...common.tile_lists import Tiles, differs_by_head, tile_lists
 from ..global_memory import UNIT
 from ..registers import ROWS
-from ..variant import Extras, Variant, skew_mask
+from ..variant import Extras, Variant, lists_runs, lists_tiles, reads_bits, skew_mask
 from .tables import list_key_runs, packed_bounds
 
 # An H100's L2 is two halves of 25 MiB, each of which caches what its own SMs read.
@@ -42,8 +43,8 @@ def width_for(*head_sizes: int) -> int:
 
 def option_flags(call: Call) -> dict[str, bool]:
     """The fields of a `Variant` that a call's options set."""
-    given = call.packing, call.key_mask, call.softcap, call.dropout
-    names = "packed", "key_mask", "softcap", "dropout"
+    given = call.packing, call.key_mask, call.mask, call.block_mask, call.softcap, call.dropout
+    names = "packed", "key_mask", "bool_mask", "block_mask", "softcap", "dropout"
     return {name: True for name, value in zip(names, given, strict=True) if value is not None}
 
 
@@ -54,6 +55,7 @@ def kind_of(call: Call) -> tuple[Any, ...]:
         call.softcap,
         call.packing is None,
         call.key_mask is None,
+        call.mask is call.block_mask is None or (call.mask is None, differs_by_head(call)),
         call.dropout and (call.dropout.threshold, call.first_query),
         call.deterministic,
         call.partial,
@@ -95,7 +97,7 @@ def section_for(call: Call, bytes_in_head: float) -> int:
 def scalar_extras(call: Call) -> Extras:
     """With stand-ins for the tensors."""
     scales = (call.softcap or call.scale) * _LOG2_E, call.scale / (call.softcap or 1)
-    return Extras(*scales, call.dropout.rescale if call.dropout else 1.0, 0, 0, 0, 0)
+    return Extras(*scales, call.dropout.rescale if call.dropout else 1.0, 0, 0, 0, 0, ())
 
 
 def with_tensors(extras: Extras, call: Call, sizes: Sizes, variant: Variant) -> Extras:
@@ -104,12 +106,13 @@ def with_tensors(extras: Extras, call: Call, sizes: Sizes, variant: Variant) -> 
     key_runs: Any = 0
     if call.key_mask is not None:
         key_mask = call.key_mask.contiguous()
-        if not variant.rows_are_keys:
+        if lists_runs.fn(variant):
             key_runs = list_key_runs(key_mask, variant.columns, skew(call.first_key, variant))
-    return Extras(
-        *extras[:3],
-        call.dropout.seed if call.dropout else 0,
-        packed_bounds(call.packing, sizes, variant) if call.packing else 0,
-        key_mask,
-        key_runs,
-    )
+    bounds = packed_bounds(call.packing, sizes, variant) if call.packing else None
+    lists: Any = ()
+    if lists_tiles.fn(variant):
+        skews = skew(sizes.first_row, variant), skew(sizes.first_column, variant)
+        tiles = Tiles(ROWS.value * variant.groups, variant.columns, *skews, variant.rows_are_keys)
+        lists = tile_lists(call, sizes, tiles, bounds, reads_bits.fn(variant))
+    seed = call.dropout.seed if call.dropout else 0
+    return Extras(*extras[:3], seed, 0 if bounds is None else bounds, key_mask, key_runs, lists)

@@ -15,6 +15,7 @@ from ....common.host_time import Memo
 from ....common.memory import strides_in
 from ...common.call import Call
 from ...common.sizes import Sizes, sizes_of
+from ...common.tile_lists import differs_by_head
 from ..registers import ROWS
 from ..rowwise import ROWS_AT_ONCE
 from ..variant import Variant
@@ -71,10 +72,14 @@ class BackwardLaunch:
         self.width = width = arguments.width_for(head_size, value_size)
         variant = tiling.backward_variant(width, call, by_keys=True)
         self.extras = arguments.scalar_extras(call)
-        self.has_tensors = variant.packed or variant.key_mask or variant.dropout
+        self.has_tensors = bool(arguments.option_flags(call).keys() - {"softcap"})
 
         span = group = heads // kv_heads
-        if group > 1 and not call.deterministic:  # It depends on the heads, which Ulysses changes.
+        if differs_by_head(call):  # Each head has its own list of tiles.
+            span = 1
+        elif (
+            group > 1 and not call.deterministic
+        ):  # It depends on the heads, which Ulysses changes.
             sizes = sizes_of(q.shape, v.shape, call, by_keys=True)
             tiles = batch * kv_heads * arguments.tiles_in_head(sizes, variant)
             span = tiling.span_for(call, sizes, variant, tiles, arguments.usable_sms(device, call))

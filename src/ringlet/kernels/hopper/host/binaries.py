@@ -13,13 +13,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...common.sizes import Sizes
+from ...common.tile_lists import TileLists
 from .. import rowwise, tables
 from ..backward import hopper_attention_backward
 from ..forward import hopper_attention_forward
 from ..global_memory import GlobalTensor
 from ..registers import ROWS
 from ..tile_scheduler import TileQueue
-from ..variant import Extras, Variant
+from ..variant import Extras, Variant, lists_tiles
 from .launcher import Launcher
 
 _INT = 3
@@ -50,9 +51,13 @@ def _global_tensor(dtype: torch.dtype) -> GlobalTensor:
     return GlobalTensor(_aligned(dtype), (_INT,) * 3, _INT, 1.0)
 
 
-def _sizes_and_extras() -> tuple[Sizes, Extras]:
+def _sizes_and_extras(variant: Variant) -> tuple[Sizes, Extras]:
     pointers = map(_unaligned, (torch.int64, torch.int32, torch.uint8, torch.int32))
-    return Sizes._make([_INT] * len(Sizes._fields)), Extras(1.0, 1.0, 1.0, *pointers)
+    lists: Any = ()
+    if lists_tiles.fn(variant):
+        words, long = _unaligned(torch.int32), 2**32 + 1
+        lists = TileLists(words, (_INT,) * 3, words, (long, long, _INT, _INT))
+    return Sizes._make([_INT] * len(Sizes._fields)), Extras(1.0, 1.0, 1.0, *pointers, lists)
 
 
 def _statistics() -> tuple[torch.Tensor, torch.Tensor]:
@@ -96,7 +101,7 @@ def forward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any
         strided,
         _aligned(torch.int32),
         (_INT,) * 4,
-        *_sizes_and_extras(),
+        *_sizes_and_extras(variant),
         (strided,) * 2 if scaled else (),
         variant,
         maxnreg={1: 144, 2: 168, 3: 128}[variant.groups],
@@ -115,7 +120,7 @@ def backward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> An
         _aligned(torch.float32),
         _INT,
         TileQueue(_unaligned(torch.int32), *[_INT] * 4),
-        *_sizes_and_extras(),
+        *_sizes_and_extras(variant),
         variant,
         maxnreg=168,
     )

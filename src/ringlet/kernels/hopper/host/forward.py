@@ -13,6 +13,7 @@ from ....common.memory import strides_in
 from ....quantization import FP8, TAIL
 from ...common.call import Call
 from ...common.sizes import Sizes, sizes_of
+from ...common.tile_lists import is_listed
 from ..registers import ROWS
 from ..stream_k_fixup import record_floats
 from ..variant import Variant
@@ -102,6 +103,7 @@ class _Launch:
 
         # With one query, the heads of a GQA group become the rows of one tile.
         reads_rows = arguments.is_banded(call) or call.packing or call.dropout or earlier
+        reads_rows = reads_rows or is_listed(call)
         self.packs_gqa = queries == 1 and heads > kv_heads and not reads_rows
         rows, heads = (heads // kv_heads, kv_heads) if self.packs_gqa else (queries, heads)
         self.q_shape, shape = (batch, rows, heads, head_size), (batch, rows, heads, value_size)
