@@ -46,6 +46,10 @@ def everything(**more):
     )
 
 
+def _options(fields):
+    return {name: x for name, x in fields.items() if name not in ("plain", "fp8", "int8")}
+
+
 def hopper_kernels():
     from ringlet.kernels.hopper.host import binaries
     from ringlet.kernels.hopper.host.tiling import backward_variant, forward_tiling
@@ -60,9 +64,10 @@ def hopper_kernels():
         ((bf16, fp32), 256, options | {"merges_lse": True, "merges_out": True}),
         ((torch.float8_e4m3fn, bf16), 128, {"plain": True, "fp8": True}),
         ((torch.int8, bf16), 128, {"int8": True}),
+        ((fp16, fp16), 128, {"bias": "full"}),
         ((bf16, bf16), 128, {"block_mask": True, "key_mask": True}),
     ]:
-        tiling = forward_tiling(width, 8192, None, "dropout" in fields, dtypes[0].itemsize == 1)
+        tiling = forward_tiling(width, 8192, None, _options(fields), dtypes[0].itemsize == 1)
         variant = Variant(width, *tiling, **fields)
         yield variant, binaries.forward(0, *dtypes, variant).compile()
     for width, call, by_keys in [

@@ -17,9 +17,9 @@ PLACE = {"backend": "hopper", "device": "cuda", "dtype": torch.bfloat16}
 
 
 def options_for(tokens):
-    cases = {name: case for name, case in each_option(tokens).items() if name != "added_mask"}
+    cases = each_option(tokens)
     everything = cases["everything"]["options"]
-    del everything["mask"]
+    del everything["mask"], cases["added_mask"]  # test_hopper_bias.py has those.
     for name in ("bool_mask", "block_mask"):
         options = everything | cases[name]["options"]
         cases[f"everything_and_{name}"] = cases["everything"] | {"options": options}

@@ -30,7 +30,7 @@ _ADVICE = "that is on this version of Triton, so install torch 2.11, which bring
 class Hopper(MergingBackend):
     name = "hopper"
     tested_on = "an H100"
-    features = frozenset(FEATURES) - {"mask_grad"}
+    features = frozenset(FEATURES)
     takes_tables = True
 
     def why_unavailable(self) -> str | None:
@@ -50,14 +50,16 @@ class Hopper(MergingBackend):
             return reason
         if torch.cuda.get_device_capability(problem.device) != (9, 0):
             return f"it needs a Hopper GPU, and {problem.device} isn't one"
-        if problem.additive_mask:
-            return "it takes a bool mask, not one to add"
+        if problem.additive_mask and (reason := _why_not_bias(problem)):
+            return reason
         for size in (problem.head_size, problem.value_size):
             if size % 8 or size > 256:
                 return f"it takes head sizes that are multiples of 8 up to 256, not {size}"
         return None if _host().TESTED_ON_GPU else probe(self, problem, _ADVICE)
 
     def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
+        if problem.additive_mask:
+            return False
         if dtype == torch.int8:  # Beyond these limits it gains nothing.
             simple = not problem.features & {"softcap", "dropout"}
             fits = simple and max(problem.head_size, problem.value_size) <= 128
@@ -93,6 +95,17 @@ class Hopper(MergingBackend):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
         return _host().backward(dout, q, k, v, out, lse, call)
+
+
+def _why_not_bias(problem: Problem) -> str | None:
+    """The first two are what fits in shared memory."""
+    if problem.mask_dtype != problem.dtype:
+        return f"it adds a mask only of q's dtype, {problem.dtype}, not of {problem.mask_dtype}"
+    if (size := max(problem.head_size, problem.value_size)) > 128:
+        return f"it adds a mask only at head sizes up to 128, not {size}"
+    if {"deterministic", "mask_grad"} <= problem.features:
+        return "it doesn't support deterministic=True with the gradient of mask"
+    return None
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:

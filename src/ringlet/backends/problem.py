@@ -21,6 +21,7 @@ class Problem:
     features: frozenset[str]
     fp8: bool = False  # the input
     additive_mask: bool = False
+    mask_dtype: torch.dtype | None = None
     packed_band: str | None = None  # "causal" or "window", if packed sequences have one
     packed_alike: bool = False  # queries and keys share their offsets
     needs_lse: bool = True  # to return, or to merge by

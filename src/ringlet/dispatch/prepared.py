@@ -251,6 +251,7 @@ def _problems_by_band(
             features=frozenset(filter(None, (*features, hidden, packed_band))),
             fp8=dtype == FP8,
             additive_mask="mask" in given and given["mask"].dtype != torch.bool,
+            mask_dtype=given["mask"].dtype if "mask" in given else None,
             packed_band=packed_band,
             packed_alike=is_packed and options.shared_cu_seqlens,
             needs_lse=options.keeps_lse or merges,

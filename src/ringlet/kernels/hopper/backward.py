@@ -5,13 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.sizes import Sizes
-from . import dq_accumulator, tile_scheduler
+from . import bias, dq_accumulator, tile_scheduler
 from .backward_mainloop import Params, differentiate, is_cramped, load, takes_turns
 from .epilogue import store_gradients
 from .pipeline import give_turn, pipeline_from
 from .registers import VECTOR, accumulator
 from .tile_scheduler import TileQueue
-from .variant import Extras
+from .variant import Extras, has_bias
 
 
 @gluon.jit
@@ -61,6 +61,7 @@ def hopper_attention_backward(
     queue: TileQueue,
     sizes: Sizes,
     extras: Extras,
+    added: tma.tensor_descriptor,  # the bias, or None
     V: gl.constexpr,
 ) -> None:
     own = (pipeline_from(first_own, 1, 2),)
@@ -83,12 +84,16 @@ def hopper_attention_backward(
         sizes,
         extras,
         tile_scheduler.open_scheduler(V),
+        bias.open_slots(added, V) if has_bias(V) else span,
     )
+    sources = (first_own, second_own, first_streamed, second_streamed)
+    if has_bias(V):
+        sources += (added,)  # type: ignore[assignment]
     gl.warp_specialize(
         [
             (_consumer, (params, 0, V)),
             (_consumer, (params, 1, V)),
-            (_producer, (params, (first_own, second_own, first_streamed, second_streamed), V)),
+            (_producer, (params, sources, V)),
             (_scheduler_warp, (params, queue, V)),
         ],
         [4, 1, 1],

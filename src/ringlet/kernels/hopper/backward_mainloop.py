@@ -20,12 +20,12 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ..common.sizes import Sizes
 from ..common.softcap import LOG2_E, tanh
-from . import dq_accumulator, dropout, masking, tile_scheduler
+from . import bias, dq_accumulator, dropout, masking, tile_scheduler
 from .block_range import BlockRange, is_edge, left_of
 from .compat import sync_partition
 from .pipeline import give_turn, wait_for_turn
 from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque
-from .variant import Extras, Variant, hides_columns
+from .variant import Extras, Variant, has_bias, hides_columns
 
 
 class Params(NamedTuple):
@@ -41,6 +41,7 @@ class Params(NamedTuple):
     sizes: Sizes
     extras: Extras
     scheduler: tile_scheduler.TileScheduler
+    bias: Any  # a slot beside each of the first streamed tile's, if there is one
 
 
 @gluon.constexpr_function
@@ -61,12 +62,17 @@ def is_cramped(variant: Variant) -> bool:
 
 @gluon.jit
 def _statistics(
-    params: Params, block_range: BlockRange, head: gl.tensor, queries: gl.tensor, count: gl.tensor
+    params: Params,
+    block_range: BlockRange,
+    head: gl.tensor,
+    queries: gl.tensor,
+    count: gl.tensor,
+    V: gl.constexpr,
 ) -> gl.tuple:
     offsets = (block_range.batch.to(gl.int64) * params.sizes.heads + head) * count + queries
     real = (queries >= 0) & (queries < count)
     lse = gl.load(params.statistics[0] + offsets, real, float("inf"))
-    return lse * LOG2_E, gl.load(params.statistics[1] + offsets, real, 0.0)
+    return lse if has_bias(V) else lse * LOG2_E, gl.load(params.statistics[1] + offsets, real, 0.0)
 
 
 @gluon.jit
@@ -87,14 +93,20 @@ def load(
         left = left_of(params.sizes, params.extras, block_range, index % block_range.steps, V)
         if V.rows_are_keys:
             queries = left + gl.arange(0, V.columns, gl.BlockedLayout([1], [32], [1], [0]))
-            statistics = _statistics(params, block_range, head, queries, params.sizes.columns)
+            statistics = _statistics(params, block_range, head, queries, params.sizes.columns, V)
             params.streamed[0].acquire(number)
             for side in gl.static_range(2):
                 slot = params.streamed[0].index(number)
                 params.streamed_statistics[side].index(slot).store(statistics[side])
             sync_partition()
-        for side in gl.static_range(2):
-            params.streamed[side].load(number, sources[2 + side], block_range.batch, head, left)
+        if has_bias(V):
+            params.streamed[0].acquire(number)
+            place = block_range, (head, head if V.rows_are_keys else first_head), left
+            beside = params.bias, number, (sources[2], sources[4]), params.sizes, params.extras
+            bias.fill_beside(params.streamed[0], *beside, *place, V)
+        else:
+            params.streamed[0].load(number, sources[2], block_range.batch, head, left)
+        params.streamed[1].load(number, sources[3], block_range.batch, head, left)
         if index == 0:  # The last work tile frees its own slots later than a slot for this step.
             for side in gl.static_range(len(params.own)):
                 params.own[side].load(
@@ -196,7 +208,7 @@ def differentiate(
     of_rows = (
         0
         if V.rows_are_keys
-        else _statistics(params, block_range, block_range.head, rows, sizes.rows)
+        else _statistics(params, block_range, block_range.head, rows, sizes.rows, V)
     )
     _receive_own(params, block_range, tiles_done, GROUP, V)
     first_sum, second_sum = accumulator(V.width), accumulator(V.width)
@@ -219,14 +231,23 @@ def differentiate(
         scores = warpgroup_mma_wait(0 if V.skips_dk else 1, deps=[pending_scores])
         if V.softcap:
             scores = tanh(scores * extras.before_tanh)
+        capped = scores
+        if has_bias(V):
+            slot = params.bias.index(params.streamed[0].index(number))
+            scores = bias.add(scores, slot, extras, GROUP, V)
         if edge:
             scores = masking.hide(scores, sizes, extras, block_range, step, left, GROUP, V)
-        weights = gl.exp2(scores * extras.scale - _statistic(params, of_rows, number, 0, V))
+        if has_bias(V):
+            weights = gl.exp2((scores - _statistic(params, of_rows, number, 0, V)) * LOG2_E)
+        else:
+            weights = gl.exp2(scores * extras.scale - _statistic(params, of_rows, number, 0, V))
+            capped = scores
+        of_logits = weights
         survivors = weights.to(HALF)
         if V.dropout:
             survivors = dropout.drop(survivors, dropout.masks(words, V))
         if V.softcap:
-            weights *= gl.maximum(1 - scores * scores, 0.0)
+            weights *= gl.maximum(1 - capped * capped, 0.0)
 
         if not V.skips_dk:
             d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
@@ -234,7 +255,11 @@ def differentiate(
                 params.streamed[1].release(number)
             if V.dropout:
                 d_weights = dropout.drop(d_weights, dropout.masks(words, V)) * extras.rescale
-            d_scores = (weights * (d_weights - _statistic(params, of_rows, number, 1, V))).to(HALF)
+            d_weights -= _statistic(params, of_rows, number, 1, V)
+            d_scores = (weights * d_weights).to(HALF)
+            if V.bias_grad != "":
+                place = block_range, head, left
+                bias.add_gradient(of_logits * d_weights, sizes, extras, *place, GROUP, V)
         if takes_turns(V):
             give_turn(1 - GROUP)
 

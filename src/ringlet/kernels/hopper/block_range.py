@@ -20,7 +20,7 @@ from ..common import tile_lists
 from ..common.sizes import Sizes
 from .registers import ROWS
 from .tables import BEFORE, LEFT, PARTLY_HIDDEN, RECORD
-from .variant import Extras, lists_runs, lists_tiles, skew_mask
+from .variant import Extras, has_bias, lists_runs, lists_tiles, skew_mask
 
 _FAR = gl.constexpr(2**30)
 
@@ -85,7 +85,8 @@ def find_block_range(
         inner_begin = gl.maximum(inner_begin, gl.max(first, 0))
         inner_end = gl.minimum(inner_end, gl.min(stop, 0))
 
-    ALIGN: gl.constexpr = V.columns if lists_runs(V) or V.adds_dq or V.int8 else skew_mask(V) + 1
+    IS_ON_GRID: gl.constexpr = lists_runs(V) or V.adds_dq or V.int8 or has_bias(V)
+    ALIGN: gl.constexpr = V.columns if IS_ON_GRID else skew_mask(V) + 1
     before = skew(sizes.first_column, V)
     start = (gl.minimum(begin, end) + before) // ALIGN * ALIGN
     steps = gl.where(begin < end, gl.cdiv(end + before - start, V.columns), 0)

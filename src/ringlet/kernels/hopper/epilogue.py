@@ -9,6 +9,9 @@ from .block_range import BlockRange
 from .global_memory import load_rows, store_rows
 from .registers import ROWS
 from .softmax import CAREFUL
+from .variant import has_bias
+
+_LN_2 = gl.constexpr(0.6931471805599453)
 
 
 @gluon.jit
@@ -33,7 +36,10 @@ def store_output(
     if MODE == CAREFUL:
         first_try = gl.load(lse_at, wanted, 0.0, volatile=True)
         wanted = first_try != first_try
-    lse = (shift + gl.log2(total)) * 0.6931471805599453
+    if MODE == CAREFUL and has_bias(V):  # The shift is then in natural units.
+        lse = shift + gl.log2(total) * _LN_2
+    else:
+        lse = (shift + gl.log2(total)) * _LN_2
     factor = gl.where(total == 0, 0.0, params.out.factor / total)
     if V.merges_lse:
         earlier_at, batch_stride, head_stride, row_stride = params.earlier_lse

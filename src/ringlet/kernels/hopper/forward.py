@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..common.sizes import Sizes
-from . import scaling, softmax, stream_k_fixup, tile_scheduler
+from . import bias, scaling, softmax, stream_k_fixup, tile_scheduler
 from .block_range import BlockRange
 from .epilogue import store_output
 from .global_memory import GlobalTensor
@@ -20,7 +20,7 @@ from .registers import ROWS, VECTOR, accumulator, accumulator_layout
 from .softmax import CAREFUL, FIXED, RUNNING
 from .stream_k import StreamK, WorkTile
 from .tile_scheduler import TileQueue
-from .variant import Extras, is_scaled
+from .variant import Extras, has_bias, is_scaled
 
 # Note [Second pass]
 # A row that the first pass can't trust gets NaN for its LSE, and sets the bit of its item, modulo
@@ -250,6 +250,7 @@ def hopper_attention_forward(
     sizes: Sizes,
     extras: Extras,
     factors: gl.tuple,  # the first two fields of `scaling.Factors`, or none
+    added: tma.tensor_descriptor,  # the bias, or None
     V: gl.constexpr,
 ) -> None:
     # The next tile's queries load early, into a second slot unless this one is free or huge.
@@ -271,7 +272,9 @@ def hopper_attention_forward(
         barriers(1, V.groups),
         workspace if V.plain else tile_scheduler.open_scheduler(V),
         scaling.open_factors(factors, V) if is_scaled(V) else workspace,
+        bias.open_slots(added, V) if has_bias(V) else workspace,
     )
+    sources = (q, k, v, added) if has_bias(V) else (q, k, v)
     if V.plain:
         order = (StreamK(*order), workspace.to(gl.pointer_type(gl.float32)))
     else:
@@ -281,7 +284,7 @@ def hopper_attention_forward(
         gl.warp_specialize(
             [
                 (_consumer, (params, order, 0, V)),
-                (_producer, (params, order, (q, k, v), V)),
+                (_producer, (params, order, sources, V)),
                 (_scheduler_warp, (params, order[0], V)),
             ],
             [1, 1],
@@ -292,7 +295,7 @@ def hopper_attention_forward(
             [
                 (_consumer, (params, order, 0, V)),
                 (_consumer, (params, order, 1, V)),
-                (_producer, (params, order, (q, k, v), V)),
+                (_producer, (params, order, sources, V)),
                 (_scheduler_warp, (params, order[0], V)),
             ],
             [4, 1, 1],
@@ -304,7 +307,7 @@ def hopper_attention_forward(
                 (_consumer, (params, order, 0, V)),
                 (_consumer, (params, order, 1, V)),
                 (_consumer, (params, order, 2, V)),
-                (_producer, (params, order, (q, k, v), V)),
+                (_producer, (params, order, sources, V)),
                 (_scheduler_warp, (params, order[0], V)),
             ],
             [4, 4, 1, 1],

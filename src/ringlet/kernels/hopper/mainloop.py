@@ -7,15 +7,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..common.sizes import Sizes
-from ..common.softcap import tanh
-from . import dropout, masking, scaling, softmax, tile_scheduler
+from ..common.softcap import LOG2_E, tanh
+from . import bias, dropout, masking, scaling, softmax, tile_scheduler
 from .block_range import BlockRange, is_edge, left_of
 from .compat import sync_partition
 from .global_memory import GlobalTensor
 from .pipeline import Pipeline, acquire_named, give_turn, release_named, wait_for_turn
 from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque, side_by_side
 from .softmax import CAREFUL, FIXED
-from .variant import Extras, Variant, is_scaled
+from .variant import Extras, Variant, has_bias, is_scaled
 
 
 class Params(NamedTuple):
@@ -33,6 +33,7 @@ class Params(NamedTuple):
     failures_known: gl.shared_memory_descriptor
     scheduler: tile_scheduler.TileScheduler  # unless the variant is plain
     factors: scaling.Factors  # if q and k have 8 bits
+    bias: gl.shared_memory_descriptor  # a slot beside each of K's, if there is one
 
 
 @gluon.constexpr_function
@@ -50,7 +51,7 @@ def waits_early(variant: Variant) -> bool:
 @gluon.jit
 def _load_keys(
     params: Params,
-    k: gl.tensor,
+    sources: gl.tuple,
     block_range: BlockRange,
     step: gl.tensor,
     number: gl.tensor,
@@ -60,7 +61,14 @@ def _load_keys(
     acquire_named(params.k, number, 0, V)
     if V.int8:
         scaling.load_step(params.factors, params.k, number, params.sizes, block_range, left)
-    params.k.fill(number, k, block_range.batch, block_range.head // params.sizes.group, left)
+    k, kv_head = sources[1], block_range.head // params.sizes.group
+    if has_bias(V):
+        place = block_range, (kv_head, block_range.head), left
+        bias.fill_beside(
+            params.k, params.bias, number, (k, sources[3]), params.sizes, params.extras, *place, V
+        )
+    else:
+        params.k.fill(number, k, block_range.batch, kv_head, left)
 
 
 @gluon.jit
@@ -72,10 +80,10 @@ def load(
     number: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    q, k, v = sources
+    q, v = sources[0], sources[2]
     kv_head = block_range.head // params.sizes.group
     # Tiles are sent in the order in which they are used: K runs one step ahead of V.
-    _load_keys(params, k, block_range, 0, number, V)
+    _load_keys(params, sources, block_range, 0, number, V)
     for group in gl.static_range(gl.constexpr(V.groups)):
         params.q[group].load(
             tiles_done, q, block_range.batch, block_range.head, block_range.top + group * ROWS
@@ -84,7 +92,7 @@ def load(
         if not V.plain:
             tile_scheduler.prefetch_in_tile(params.scheduler, block_range.steps - step)
         if step + 1 < block_range.steps:
-            _load_keys(params, k, block_range, step + 1, number + 1, V)
+            _load_keys(params, sources, block_range, step + 1, number + 1, V)
         left = left_of(params.sizes, params.extras, block_range, step, V)
         acquire_named(params.v, number, 1, V)
         params.v.fill(number, v, block_range.batch, kv_head, left)
@@ -116,11 +124,20 @@ def start_scores(params: Params, q: gl.tensor, number: gl.tensor, V: gl.constexp
 
 @gluon.jit
 def _finish_scores(
-    params: Params, qk: gl.tensor, factors: gl.tensor, number: gl.tensor, V: gl.constexpr
+    params: Params,
+    qk: gl.tensor,
+    factors: gl.tensor,
+    number: gl.tensor,
+    GROUP: gl.constexpr,
+    V: gl.constexpr,
 ) -> gl.tensor:
     """This releases the keys. `factors` are those of the rows, unless the scale holds them."""
     if is_scaled(V):
         qk = scaling.as_scores(params.factors, qk, params.k.index(number), V)
+    if has_bias(V):
+        if V.softcap:
+            qk = tanh(qk * params.extras.before_tanh)
+        qk = bias.add(qk, params.bias.index(params.k.index(number)), params.extras, GROUP, V)
     release_named(params.k, number, 0, V)
     if factors is not None:
         qk *= factors[:, None]
@@ -137,7 +154,7 @@ def _capped_and_masked(
     V: gl.constexpr,
 ) -> gl.tensor:
     step, left, edge = place
-    if V.softcap:
+    if V.softcap and not has_bias(V):
         scores = tanh(scores * params.extras.before_tanh)
     if edge:
         scores = masking.hide(
@@ -212,7 +229,7 @@ def attend(
     # sums, where rounding the weights can hide behind it.
     IN_HALVES: gl.constexpr = V.fp8 and V.width == 128 and MODE == FIXED and has_room_for_q(V)
     Q_IN_REGISTERS: gl.constexpr = MODE == FIXED and has_room_for_q(V)
-    scale, headroom = params.extras.scale, 0.0
+    scale, headroom = gl.to_tensor(LOG2_E) if has_bias(V) else params.extras.scale, 0.0
     if MODE == CAREFUL and params.v.slots.dtype == gl.bfloat16:
         headroom = gl.ceil(gl.log2(params.sizes.columns.to(gl.float32))) + 1.0
     seed = gl.load(params.extras.seed) if V.dropout else 0
@@ -233,7 +250,7 @@ def attend(
     qk = warpgroup_mma_wait(0, deps=[pending_scores])
     if Q_IN_REGISTERS:
         params.q[GROUP].release(tiles_done)
-    scores = _finish_scores(params, qk, factors, number, V)
+    scores = _finish_scores(params, qk, factors, number, GROUP, V)
     scores = _capped_and_masked(params, scores, block_range, place, GROUP, V)
     shift = softmax.row_shift(scores, scale, MODE)
     only_edges = place[2]  # so some row may have seen nothing yet
@@ -260,13 +277,15 @@ def attend(
             params.k.wait(number + 2, step + 1 < block_range.steps)
         next_words = _draw(params, seed, block_range, here, GROUP, V)
         qk = warpgroup_mma_wait(1, deps=[next_scores])
-        scores = _finish_scores(params, qk, factors, number + 1, V)
+        scores = _finish_scores(params, qk, factors, number + 1, GROUP, V)
         scores = _capped_and_masked(params, scores, block_range, here, GROUP, V)
         if MODE != FIXED:
             raised = gl.maximum(shift, softmax.row_shift(scores, scale, MODE))
             decay = softmax.decay(shift, raised, scale, MODE)
             totals = softmax.times_rows(totals, decay)
             shift = raised
+        elif has_bias(V):  # It may hide keys in any step.
+            shift = softmax.settled(shift, scores, scale)
         elif not V.plain:
             if only_edges:
                 shift = softmax.settled(shift, scores, scale)
@@ -299,8 +318,12 @@ def attend(
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
     total = gl.convert_layout(gl.sum(totals, 1), ROW_LAYOUT)
     shift = gl.convert_layout(shift, ROW_LAYOUT)
-    if MODE == CAREFUL:
+    if MODE == CAREFUL and has_bias(V):
+        shift += headroom / LOG2_E
+    elif MODE == CAREFUL:
         shift = shift * scale + headroom
+    elif has_bias(V):  # Scores may have been too low to scale, rather than hidden.
+        total = gl.where(total == 0, float("nan"), total)
     weighted = warpgroup_mma_wait(0, deps=[last_sums])
     release_named(params.v, number, 1, V)
     return shift, total, weighted

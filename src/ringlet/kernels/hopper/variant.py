@@ -30,6 +30,8 @@ class Variant:
     key_mask: bool = False
     bool_mask: bool = False
     block_mask: bool = False
+    bias: str = ""  # "full", or "shared" by all queries
+    bias_grad: str = ""  # the same
     softcap: bool = False
     dropout: bool = False
     fp8: bool = False  # of q and k: see `scaling`
@@ -39,7 +41,7 @@ class Variant:
 class Extras(NamedTuple):
     """A call's options. Those that the variant lacks hold stand-ins."""
 
-    scale: Any  # from scores, after any soft cap's tanh, to logits in base 2
+    scale: Any  # from scores, after any soft cap's tanh, to logits. Without a bias, in base 2.
     before_tanh: Any  # the factor on scores
     rescale: Any  # of dropout
     seed: Any
@@ -47,6 +49,7 @@ class Extras(NamedTuple):
     key_mask: Any  # bytes [batch, keys]
     key_runs: Any  # see `tables.list_key_runs`
     lists: Any  # `TileLists`, or an empty tuple
+    bias: Any  # see `host.bias.extras_of`, or an empty tuple
 
 
 @gluon.constexpr_function
@@ -69,6 +72,11 @@ def lists_runs(variant: Variant) -> bool:
 @gluon.constexpr_function
 def reads_bits(variant: Variant) -> bool:
     return variant.bool_mask or (variant.block_mask and hides_columns(variant))
+
+
+@gluon.constexpr_function
+def has_bias(variant: Variant) -> bool:
+    return bool(variant.bias)
 
 
 @gluon.constexpr_function

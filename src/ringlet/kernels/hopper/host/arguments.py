@@ -15,6 +15,7 @@ from ...common.tile_lists import Tiles, differs_by_head, tile_lists
 from ..global_memory import UNIT
 from ..registers import ROWS
 from ..variant import Extras, Variant, lists_runs, lists_tiles, reads_bits, skew_mask
+from . import bias
 from .tables import list_key_runs, packed_bounds
 
 # An H100's L2 is two halves of 25 MiB, each of which caches what its own SMs read.
@@ -41,11 +42,13 @@ def width_for(*head_sizes: int) -> int:
     return next(width for width in (64, 128, 256) if width >= max(head_sizes))
 
 
-def option_flags(call: Call) -> dict[str, bool]:
+def option_flags(call: Call) -> dict[str, Any]:
     """The fields of a `Variant` that a call's options set."""
-    given = call.packing, call.key_mask, call.mask, call.block_mask, call.softcap, call.dropout
+    of_bias = bias.flags_of(call)
+    given = call.packing, call.key_mask, None if of_bias else call.mask, call.block_mask
     names = "packed", "key_mask", "bool_mask", "block_mask", "softcap", "dropout"
-    return {name: True for name, value in zip(names, given, strict=True) if value is not None}
+    values = zip(names, (*given, call.softcap, call.dropout), strict=True)
+    return {name: True for name, value in values if value is not None} | of_bias
 
 
 def kind_of(call: Call) -> tuple[Any, ...]:
@@ -55,7 +58,8 @@ def kind_of(call: Call) -> tuple[Any, ...]:
         call.softcap,
         call.packing is None,
         call.key_mask is None,
-        call.mask is call.block_mask is None or (call.mask is None, differs_by_head(call)),
+        call.mask is call.block_mask is None
+        or (*option_flags(call).items(), differs_by_head(call)),
         call.dropout and (call.dropout.threshold, call.first_query),
         call.deterministic,
         call.partial,
@@ -96,8 +100,9 @@ def section_for(call: Call, bytes_in_head: float) -> int:
 
 def scalar_extras(call: Call) -> Extras:
     """With stand-ins for the tensors."""
-    scales = (call.softcap or call.scale) * _LOG2_E, call.scale / (call.softcap or 1)
-    return Extras(*scales, call.dropout.rescale if call.dropout else 1.0, 0, 0, 0, 0, ())
+    base = 1.0 if bias.flags_of(call) else _LOG2_E
+    scales = (call.softcap or call.scale) * base, call.scale / (call.softcap or 1)
+    return Extras(*scales, call.dropout.rescale if call.dropout else 1.0, 0, 0, 0, 0, (), ())
 
 
 def with_tensors(extras: Extras, call: Call, sizes: Sizes, variant: Variant) -> Extras:
@@ -115,4 +120,5 @@ def with_tensors(extras: Extras, call: Call, sizes: Sizes, variant: Variant) -> 
         tiles = Tiles(ROWS.value * variant.groups, variant.columns, *skews, variant.rows_are_keys)
         lists = tile_lists(call, sizes, tiles, bounds, reads_bits.fn(variant))
     seed = call.dropout.seed if call.dropout else 0
-    return Extras(*extras[:3], seed, 0 if bounds is None else bounds, key_mask, key_runs, lists)
+    tables = 0 if bounds is None else bounds, key_mask, key_runs, lists
+    return Extras(*extras[:3], seed, *tables, bias.extras_of(call) if variant.bias else ())

@@ -19,7 +19,7 @@ from ...common.tile_lists import differs_by_head
 from ..registers import ROWS
 from ..rowwise import ROWS_AT_ONCE
 from ..variant import Variant
-from . import arguments, binaries, tables, tiling
+from . import arguments, bias, binaries, tables, tiling
 from .arguments import for_tma, geometry, kind_of
 from .launcher import Launcher, load_all
 
@@ -171,9 +171,12 @@ class BackwardLaunch:
             extras = self.extras
             if self.has_tensors:
                 extras = arguments.with_tensors(extras, call, sizes, variant)
+            of_bias: tuple[Any, ...] = (None,)
+            if variant.bias:
+                _kept, of_bias = bias.tensor_map(kernel, 4, call, variant, len(q), sizes.heads)
             kernel.launch(
                 *(programs, *tensor_maps, statistics, stored[gradients], dq_accum_at, span),
-                *((counts_at + 4 * number, *queue), sizes, extras, variant),
+                *((counts_at + 4 * number, *queue), sizes, extras, *of_bias, variant),
             )
         if self.postprocess:
             programs = self.padded_rows // 64

@@ -21,6 +21,7 @@ from ..global_memory import GlobalTensor
 from ..registers import ROWS
 from ..tile_scheduler import TileQueue
 from ..variant import Extras, Variant, lists_tiles
+from . import bias
 from .launcher import Launcher
 
 _INT = 3
@@ -54,10 +55,18 @@ def _global_tensor(dtype: torch.dtype) -> GlobalTensor:
 def _sizes_and_extras(variant: Variant) -> tuple[Sizes, Extras]:
     pointers = map(_unaligned, (torch.int64, torch.int32, torch.uint8, torch.int32))
     lists: Any = ()
+    words, long = _unaligned(torch.int32), 2**32 + 1
     if lists_tiles.fn(variant):
-        words, long = _unaligned(torch.int32), 2**32 + 1
         lists = TileLists(words, (_INT,) * 3, words, (long, long, _INT, _INT))
-    return Sizes._make([_INT] * len(Sizes._fields)), Extras(1.0, 1.0, 1.0, *pointers, lists)
+    of_bias: Any = (_INT,) if variant.bias else ()
+    if variant.bias_grad:
+        of_bias += (_unaligned(torch.float32), *[long] * 4)
+    extras = Extras(1.0, 1.0, 1.0, *pointers, lists, of_bias)
+    return Sizes._make([_INT] * len(Sizes._fields)), extras
+
+
+def _bias(dtype: torch.dtype, variant: Variant) -> TensorDescriptor | None:
+    return _descriptor(dtype, *bias.tile_of(variant)) if variant.bias else None
 
 
 def _statistics() -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,6 +112,7 @@ def forward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any
         (_INT,) * 4,
         *_sizes_and_extras(variant),
         (strided,) * 2 if scaled else (),
+        _bias(dtype, variant),
         variant,
         maxnreg={1: 144, 2: 168, 3: 128}[variant.groups],
         launch_pdl=True,
@@ -121,6 +131,7 @@ def backward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> An
         _INT,
         TileQueue(_unaligned(torch.int32), *[_INT] * 4),
         *_sizes_and_extras(variant),
+        _bias(dtype, variant),
         variant,
         maxnreg=168,
     )

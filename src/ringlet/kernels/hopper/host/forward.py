@@ -13,11 +13,10 @@ from ....common.memory import strides_in
 from ....quantization import FP8, TAIL
 from ...common.call import Call
 from ...common.sizes import Sizes, sizes_of
-from ...common.tile_lists import is_listed
 from ..registers import ROWS
 from ..stream_k_fixup import record_floats
 from ..variant import Variant
-from . import arguments, binaries, tables, tiling
+from . import arguments, bias, binaries, tables, tiling
 from .arguments import geometry, kind_of
 from .backward import BackwardLaunch
 from .launcher import UnalignedError, load_all
@@ -103,7 +102,7 @@ class _Launch:
 
         # With one query, the heads of a GQA group become the rows of one tile.
         reads_rows = arguments.is_banded(call) or call.packing or call.dropout or earlier
-        reads_rows = reads_rows or is_listed(call)
+        reads_rows = reads_rows or not call.mask is call.block_mask is None
         self.packs_gqa = queries == 1 and heads > kv_heads and not reads_rows
         rows, heads = (heads // kv_heads, kv_heads) if self.packs_gqa else (queries, heads)
         self.q_shape, shape = (batch, rows, heads, head_size), (batch, rows, heads, value_size)
@@ -113,9 +112,7 @@ class _Launch:
         width, flags = arguments.width_for(head_size, value_size), arguments.option_flags(call)
         self.variant = Variant(
             width,
-            *tiling.forward_tiling(
-                width, rows, band and min(band, keys), bool(flags), self.is_8_bit
-            ),
+            *tiling.forward_tiling(width, rows, band and min(band, keys), flags, self.is_8_bit),
             merges_lse=earlier is not None,
             merges_out=merges_out,
             fp8=q.dtype == FP8,
@@ -230,6 +227,10 @@ class _Launch:
         if self.splits > 1:
             stored = workspace_at + self.parts_at, *self.parts_fields
             stored_lse_at = workspace_at + self.lse_parts_at
+        of_bias: tuple[Any, ...] = (None,)
+        if self.variant.bias:
+            place = self.q_shape[0], sizes.heads
+            _kept, of_bias = bias.tensor_map(self.kernel, 3, call, self.variant, *place)
         if self.semaphores:
             self.clear.launch(1, workspace_at, *self.semaphores)
         self.kernel.launch(
@@ -243,6 +244,7 @@ class _Launch:
             sizes,
             extras,
             self._factors(q, k, call) if self.is_8_bit else (),
+            *of_bias,
             None,  # the variant, which is compiled in
         )
         if self.splits > 1:

@@ -1,6 +1,7 @@
 """Tile sizes, and the division of the work among the SMs. This is arithmetic alone."""
 
 import math
+from typing import Any
 
 from ...common.call import Call
 from ...common.sizes import Sizes
@@ -20,13 +21,16 @@ _SUMMING_COST = 8
 
 
 def forward_tiling(
-    width: int, rows: int, band: int | None, busy: bool, eight_bit: bool = False
+    width: int, rows: int, band: int | None, options: dict[str, Any], eight_bit: bool = False
 ) -> tuple[int, int, int]:
     """Warpgroups, keys in a step, and stages.
 
-    `band` is the most keys that a banded row sees, and `busy` is for options that take registers.
+    `band` is the most keys that a banded row sees, and `options` are from `option_flags`.
     """
     columns, stages = {64: (128, 4), 128: (128, 2), 256: (64, 2)}[width]  # as shared memory allows
+    busy = bool(options)  # They take registers.
+    if options.get("bias") == "full":  # Its tiles take shared memory.
+        return 2, 128 if width == 64 else 64, 3
     if eight_bit and width == 128:  # 8-bit keys leave room for more stages.
         stages = 3 if busy else 4
     if rows <= ROWS.value and width <= 128 and not busy:
@@ -59,16 +63,17 @@ def splits_for(tiles: int, steps: int, sms: int) -> int:
 
 def backward_variant(width: int, call: Call, by_keys: bool) -> Variant:
     """Steps are as wide as the registers allow, beside one accumulator or two."""
-    busy = call.softcap is not None or call.dropout is not None
-    columns = 64 if width == 256 or (width == 128 and (by_keys or busy)) else 128
+    options = option_flags(call)
+    busy, has_tiles = options.keys() & {"softcap", "dropout"}, options.get("bias") == "full"
+    columns = 64 if width == 256 or has_tiles or (width == 128 and (by_keys or busy)) else 128
     return Variant(
         width,
         groups=2,
         columns=columns,
-        stages=2 if columns * width == 128 * 128 else 3,
+        stages=2 if columns * width == 128 * 128 or (has_tiles and width == 128) else 3,
         rows_are_keys=by_keys,
         adds_dq=by_keys and width < 256 and not call.deterministic,
-        **option_flags(call),
+        **options,
     )
 
 
