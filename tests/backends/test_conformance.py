@@ -17,7 +17,7 @@ _CAUSAL = {"full", "scale", "gqa", "lse", "causal", "sinks", "more_keys", "more_
 HONOURED = {
     "reference": set(OPTIONS),
     "triton": set(OPTIONS),
-    "hopper": set(OPTIONS) - {"bool_mask", "added_mask", "everything"},
+    "hopper": set(OPTIONS),
     "cpu": _CAUSAL | {"key_mask"},
     "cudnn": _CAUSAL,
     "torch_flash": _CAUSAL | {"window"},

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...common.errors import UnsupportedError
 from ...dispatch.calls import attention
+from ...masks.block_sparse import BlockSparseMask
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -49,6 +50,7 @@ def installed_peers(device: torch.device) -> list[Implementation]:
     ]:
         bind, setting = functools.partial(_torch, packed), functools.partial(sdpa_kernel, kernel)
         peers.append(Implementation(name, bind, heads_first=True, setting=setting))
+    peers.append(Implementation("FlexAttention", _flex, heads_first=True))
     packages: list[tuple[str, str, Callable[..., Attend]]] = [
         ("FA2", "flash_attn", _flash),
         ("FA3", "flash_attn_interface", _flash),
@@ -77,9 +79,12 @@ def _torch(
     k: Tensor,
     causal: bool = False,
     key_mask: Tensor | None = None,
+    mask: Any = None,
     dropout_p: float = 0.0,
     **others: Any,
 ) -> Attend:
+    if isinstance(mask, BlockSparseMask):
+        raise UnsupportedError("it takes no block mask")
     if packed and others.pop("layout", None):
         cuts, longest = others.pop("cu_seqlens_q"), others.pop("max_seqlen_q")
         _refuse(others)
@@ -89,11 +94,23 @@ def _torch(
         raise UnsupportedError("its causal mask is aligned top-left")
     return functools.partial(
         torch.nn.functional.scaled_dot_product_attention,
-        attn_mask=None if key_mask is None else key_mask[:, None, None],
+        attn_mask=mask if key_mask is None else key_mask[:, None, None],
         dropout_p=dropout_p,
         is_causal=causal,
         enable_gqa=q.shape[1] != k.shape[1],
     )
+
+
+def _flex(q: Tensor, k: Tensor, mask: Any = None, **others: Any) -> Attend:
+    """At its best: every block is listed as full, and the lists are made beforehand."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    _refuse(others)
+    if not isinstance(mask, BlockSparseMask):
+        raise UnsupportedError("it is timed on block masks only")
+    counts, indices = mask.keep.sum(3).int(), (~mask.keep).byte().argsort(dim=3, stable=True).int()
+    blocks = BlockMask.from_kv_blocks(0 * counts, 0 * indices, counts, indices, mask.block_size)
+    return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
 
 
 def _packed_cudnn(qkv: Any, lengths: Any, dropout_p: float, causal: bool) -> Tensor:
@@ -107,6 +124,7 @@ def _packed_flash(qkv: Any, lengths: Any, dropout_p: float, causal: bool) -> Ten
 def _flash(
     package: Any, q: Tensor, k: Tensor, window: Any = None, layout: Any = None, **options: Any
 ) -> Attend:
+    _refuse({name: None for name in options if name == "mask"})
     if window:
         options["window_size"] = window
     if layout:

@@ -239,7 +239,7 @@ def _chosen_peers(installed: list[Implementation], names: list[str] | None) -> l
 def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list[Implementation]:
     qkv = [x[0] if workload.sequences else x for x in tensors[:3]]
     qkv = [x.detach().requires_grad_(workload.backward) for x in qkv]
-    chosen = explain(*qkv, **workload.options(qkv[0].device)).backend
+    chosen = explain(*qkv, **workload.options(qkv[0].device, qkv[0].dtype)).backend
     label = f"auto: {chosen}" if backend == "auto" else backend
     ours = [ringlet_on(backend, label)]
     if workload.quantize:  # A file is for seeing the error, however small its tensors are.

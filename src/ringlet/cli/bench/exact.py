@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,9 @@ def _exact_answer(workload: Workload, tensors: list[Tensor]) -> Tensor:
     q, dout = (x[0, :, :group].transpose(0, 1).double() for x in (tensors[0], tensors[3]))
     k, v = map(_first_head, tensors[1:3])
     q, k, v = (x.requires_grad_(workload.backward) for x in (q, k, v))
-    key_mask, rows = workload.options(q.device).get("key_mask"), []
+    options, rows = workload.options(q.device, tensors[0].dtype), []
+    key_mask = options.get("key_mask")
+    mask: Any = options.get("mask")
     keys, cuts = torch.arange(len(k), device=q.device), torch.tensor(workload.cuts, device=q.device)
     sequences = torch.bucketize(keys, cuts, right=True)
     for queries in torch.arange(q.shape[1], device=q.device).split(_ROWS):
@@ -56,6 +59,13 @@ def _exact_answer(workload: Workload, tensors: list[Tensor]) -> Tensor:
         if workload.sequences:
             hidden |= sequences[queries, None] != sequences
         scores = (q[:, queries] * q.shape[2] ** -0.5) @ k.T
+        if workload.kept:
+            rows_of, columns_of = queries // mask.sizes[0], keys // mask.sizes[1]
+            hidden |= ~mask.keep[0, 0, rows_of][:, columns_of]
+        elif workload.mask == "bool":
+            hidden |= ~mask[0, 0, queries]
+        elif workload.mask:
+            scores = scores + mask[0, 0].expand(q.shape[1], -1)[queries]
         out = scores.masked_fill(hidden, -torch.inf).softmax(2) @ v
         if workload.backward:
             out.backward(dout[:, queries])

@@ -134,7 +134,7 @@ def _bind(
             return x[0] if x.dim() == 4 else x[None]
         return x.transpose(1, 2) if implementation.heads_first else x
 
-    options = workload.options(tensors[0].device)
+    options = workload.options(tensors[0].device, tensors[0].dtype)
     if implementation.fp8:
         quantized = to_fp8(tensors[:3])
         tensors = [*(x for x, _ in quantized), tensors[3]]

@@ -188,7 +188,7 @@ def _attentions(point: Point, config: ContextParallelConfig, device: torch.devic
     workload = _workload(point)
     whole = workload.tensors(device, getattr(torch, point.dtype))[:3]
     options: dict[str, Any] = {"backend": point.backend, "quantize": point.quantize}
-    options |= workload.options(device)
+    options |= workload.options(device, whole[0].dtype)
     order = balanced_order(point.ring, workload.causal, workload.window)
     sharding = Sharding(config, workload.shape[2], order)
     shards = [sharding.split(x, 1) for x in whole]

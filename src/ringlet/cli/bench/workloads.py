@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ...masks.band import band
+from ...masks.block_sparse import BlockSparseMask
 from ...quantization import FP8
+
+_BLOCK = 128
 
 
 class Workload(NamedTuple):
@@ -18,6 +21,8 @@ class Workload(NamedTuple):
     causal: bool = False
     window: int | None = None  # the keys that a query sees before its own
     key_gap: bool = False  # a key mask hides a run in the middle
+    kept: float | None = None  # a block mask keeps this share of each row of blocks, at random
+    mask: str | None = None  # a random "bool" mask, "key bias", or "bias" for each head
     sequences: int | None = None  # of uneven lengths, packed into a batch of 1
     dropout_p: float = 0.0
     backward: bool = False
@@ -60,7 +65,7 @@ class Workload(NamedTuple):
             tokens,
         ]
 
-    def options(self, device: torch.device) -> dict[str, Any]:
+    def options(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         """The arguments of `ringlet.attention` that differ from their defaults."""
         batch, _, tokens, _ = self.shape
         options: dict[str, Any] = {"causal": True} if self.causal else {}
@@ -71,6 +76,8 @@ class Workload(NamedTuple):
         if self.key_gap:
             options["key_mask"] = torch.ones(batch, tokens, dtype=torch.bool, device=device)
             options["key_mask"][:, tokens // 32 : tokens // 32 + tokens // 16] = False
+        if self.kept or self.mask:
+            options["mask"] = self._mask(device, dtype)
         if self.sequences:
             cuts = torch.tensor(self.cuts, dtype=torch.int32, device=device)
             options |= {
@@ -79,6 +86,16 @@ class Workload(NamedTuple):
                 "max_seqlen_q": int(cuts.diff().max()),
             }
         return options
+
+    def _mask(self, device: torch.device, dtype: torch.dtype) -> Any:
+        _, heads, tokens, _ = self.shape
+        blocks, generator = tokens // _BLOCK, torch.Generator(device).manual_seed(1)
+        shapes = {"bool": (1, tokens, tokens), "key bias": (1, 1, tokens)}
+        shapes |= {"bias": (heads, tokens, tokens), "": (heads, blocks, blocks)}
+        noise = torch.randn(1, *shapes[self.mask or ""], device=device, generator=generator)
+        if self.kept:
+            return BlockSparseMask(noise.argsort(3) < round(self.kept * blocks), _BLOCK)
+        return noise > 0 if self.mask == "bool" else noise.to(dtype)
 
     @property
     def operations(self) -> float:
@@ -91,6 +108,8 @@ class Workload(NamedTuple):
             queries = self.queries or keys
             block = band(queries, keys, keys - queries, self.window, right)
             pairs += block.area if block else 0
+        if self.kept:
+            pairs = pairs // (tokens // _BLOCK) * round(self.kept * (tokens // _BLOCK))
         return 4 * batch * heads * pairs * size * (2.5 + self.eager if self.backward else 1)
 
 
@@ -108,9 +127,9 @@ def to_fp8(qkv: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return quantized
 
 
-_TRAINING = (2, 16, 8192, 128)
+_TRAINING, _IMAGE, _VIDEO = (2, 16, 8192, 128), (1, 24, 4608, 128), (1, 12, 32768, 128)
 PRESETS = {
-    "flux-1024": Workload((1, 24, 4608, 128)),
+    "flux-1024": Workload(_IMAGE),
     "flux-2048": Workload((1, 24, 16896, 128)),
     "wan-480p": Workload((1, 12, 32640, 128)),
     "cogvideox": Workload((1, 30, 17664, 64)),
@@ -124,6 +143,12 @@ PRESETS = {
     "window": Workload((1, 32, 16384, 128), causal=True, window=4096),
     "key-mask": Workload((2, 24, 4608, 128), key_gap=True),
     "packed": Workload((1, 32, 32768, 128), causal=True, sequences=12),
+    "sparse-10": Workload(_VIDEO, kept=0.1),
+    "sparse-25": Workload(_VIDEO, kept=0.25),
+    "sparse-10-backward": Workload(_VIDEO, kept=0.1, backward=True),
+    "bool-mask": Workload(_IMAGE, mask="bool"),
+    "key-bias": Workload(_IMAGE, mask="key bias"),
+    "bias": Workload(_IMAGE, mask="bias"),
 }
 _EAGER_TRAINING: dict[str, Any] = {"causal": True, "backward": True, "eager": True}
 EAGER = {  # Here the host's time can exceed the kernel's.
