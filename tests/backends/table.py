@@ -9,6 +9,7 @@ COLUMNS = {
     "packed": "Packed",
     "key_mask": "`key_mask`",
     "mask": "`mask`",
+    "block_mask": "Block mask",
     "softcap": "`softcap`",
     "dropout": "Dropout",
 }

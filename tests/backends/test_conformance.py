@@ -32,7 +32,7 @@ def test_an_option_is_honoured_or_refused(place, option):
     if option in HONOURED[case.backend]:
         case.check()
     else:
-        named = "causal|window|mask|softcap|dropout_p|packed|v's head size"
+        named = "causal|window|[mM]ask|softcap|dropout_p|packed|v's head size"
         with pytest.raises(ringlet.UnsupportedError, match=f"'{case.backend}'.*({named})"):
             case.run()
 
@@ -63,6 +63,7 @@ def test_the_lse_is_natural_fp32_and_of_one_shape(place):
 @pytest.mark.parametrize("place", ALL_BACKENDS)
 def test_an_additive_mask_keeps_its_meaning(place):
     mask = torch.tensor([0, -1, -10000, -math.inf])
+    mask = mask.to(place["dtype"]) if place["backend"] == "hopper" else mask  # It takes no other.
     if "mask" not in BACKENDS[place["backend"]].features:
         with pytest.raises(ringlet.UnsupportedError, match="mask"):
             probe(3, 4, mask=mask, **place)

@@ -75,37 +75,35 @@ def test_a_mask_is_read_in_global_positions(ranks, degrees, order):
 
 
 @st.composite
-def sparse_cases(draw, longest):
-    def sometimes():
-        return draw(st.integers(0, 3)) == 3
+def sparse_cases(draw, longest, is_dense=None, has_options=None):
+    """Fixing the last two fixes the kernels that have to be compiled."""
 
-    queries = draw(st.integers(1, longest))
-    keys = draw(st.integers(1, longest)) if sometimes() else queries
+    def sometimes(fixed=None):
+        return draw(st.integers(0, 3)) == 3 if fixed is None else fixed
+
+    queries = longest - draw(st.integers(0, longest - 1))
+    keys = draw(st.integers(1, longest)) if sometimes() and not has_options else queries
     batch, (heads, kv_heads) = draw(st.integers(1, 2)), draw(st.sampled_from([(1, 1), (2, 1)]))
     options = {"causal": sometimes()}
-    if sometimes() and queries == keys:
+    if sometimes(has_options) and queries == keys:
         batch, options["cu_seqlens_q"] = 1, offsets(0, queries // 3, queries - queries // 9)
     if sometimes():
         options["window"] = draw(st.tuples(*[st.integers(0, longest // 2)] * 2))
-    if sometimes():
+    if sometimes(has_options):
         options["key_mask"] = (noise(batch, keys) > -1) & (torch.arange(keys) // 130 != 1)
-    if sometimes():
+    if sometimes(has_options):
         options |= {"dropout_p": 0.3, "seed": torch.tensor([5])}
     size = draw(st.tuples(*[st.sampled_from([64, 128, 192])] * 2))
     shape = batch, heads, math.ceil(queries / size[0]), math.ceil(keys / size[1])
     keep = noise(*(1 if sometimes() else n for n in shape), seed=draw(st.integers(0, 9))) > -0.2
     options["mask"] = BlockSparseMask(keep, size)
-    if sometimes():  # A dense one, with full, partial and empty tiles
+    if sometimes(is_dense):  # It has full, partial and empty tiles.
         dense = oracle.blocks_as_dense(keep, size, queries, keys).clone()
         dense[..., : queries // 3, 1::3] = False
         options["mask"] = dense[..., : 1 if sometimes() else None, : 1 if sometimes() else None]
-    order = draw(st.sampled_from(["contiguous", "zigzag"]))
-    return {"queries": queries, "keys": keys, "batch": batch, "heads": heads} | {
-        "kv_heads": kv_heads,
-        "options": options,
-        "order": order,
-        "deterministic": sometimes(),
-    }
+    fields = {"queries": queries, "keys": keys, "batch": batch, "heads": heads}
+    fields |= {"kv_heads": kv_heads, "options": options, "deterministic": sometimes(has_options)}
+    return fields | {"order": draw(st.sampled_from(["contiguous", "zigzag"]))}
 
 
 DEGREES = st.sampled_from([(1, 1), (2, 1), (1, 2), (3, 1), (2, 2)])
@@ -118,21 +116,17 @@ def test_any_sparse_call_under_any_strategy(fields, degrees):
     case.check(simulate(case.run, *degrees))
 
 
-@settings(max_examples=40 if DEVICE == "cuda" else 6)
-@given(sparse_cases(700 if DEVICE == "cuda" else 200), st.sampled_from([(1, 1), (2, 1)]))
-def test_any_sparse_call_on_the_portable_kernel(ranks, fields, degrees):
-    case = Case(**fields, size=16, **on("triton").values[0])
-    case.check(on_ranks(ranks, case, degrees))
-
-
-@GPU
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("size", [64, 128])
-@settings(max_examples=20)
-@given(sparse_cases(900), DEGREES)
-def test_any_sparse_call_on_hopper(size, fields, degrees):
-    case = Case(**fields, size=size, **on("hopper").values[0])
-    case.check(simulate(case.run, *degrees))
+@pytest.mark.parametrize("place", [on("triton"), on("hopper")])
+@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize("has_options", [False, True])
+@settings(max_examples=12 if DEVICE == "cuda" else 2)
+@given(st.data())
+def test_any_sparse_call_on_our_kernels(ranks, place, is_dense, has_options, data):
+    longest, strategies = (900, DEGREES) if DEVICE == "cuda" else (200, st.just((2, 1)))
+    fields = data.draw(sparse_cases(longest, is_dense, has_options))
+    case = Case(**fields, size=64 if has_options else 128, **place)
+    case.check(on_ranks(ranks, case, data.draw(strategies)))
 
 
 @pytest.mark.parametrize("is_dense", [False, True])
