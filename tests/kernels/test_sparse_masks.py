@@ -75,20 +75,20 @@ def test_a_mask_is_read_in_global_positions(ranks, degrees, order):
 
 
 @st.composite
-def sparse_cases(draw, longest, is_dense=None, has_options=None):
+def sparse_cases(draw, longest, is_dense=None, has_options=None, shortest=1):
     """Fixing the last two fixes the kernels that have to be compiled."""
 
     def sometimes(fixed=None):
         return draw(st.integers(0, 3)) == 3 if fixed is None else fixed
 
-    queries = longest - draw(st.integers(0, longest - 1))
-    keys = draw(st.integers(1, longest)) if sometimes() and not has_options else queries
+    queries = longest - draw(st.integers(0, longest - shortest))
+    keys = draw(st.integers(shortest, longest)) if sometimes() and not has_options else queries
     batch, (heads, kv_heads) = draw(st.integers(1, 2)), draw(st.sampled_from([(1, 1), (2, 1)]))
     options = {"causal": sometimes()}
     if sometimes(has_options) and queries == keys:
         batch, options["cu_seqlens_q"] = 1, offsets(0, queries // 3, queries - queries // 9)
     if sometimes():
-        options["window"] = draw(st.tuples(*[st.integers(0, longest // 2)] * 2))
+        options["window"] = draw(st.tuples(*[st.integers(shortest // 8, longest // 2)] * 2))
     if sometimes(has_options):
         options["key_mask"] = (noise(batch, keys) > -1) & (torch.arange(keys) // 130 != 1)
     if sometimes(has_options):
@@ -124,7 +124,8 @@ def test_any_sparse_call_under_any_strategy(fields, degrees):
 @given(st.data())
 def test_any_sparse_call_on_our_kernels(ranks, place, is_dense, has_options, data):
     longest, strategies = (900, DEGREES) if DEVICE == "cuda" else (200, st.just((2, 1)))
-    fields = data.draw(sparse_cases(longest, is_dense, has_options))
+    # If no query has two keys, dq is exactly 0, and has no relative error.
+    fields = data.draw(sparse_cases(longest, is_dense, has_options, shortest=32))
     case = Case(**fields, size=64 if has_options else 128, **place)
     case.check(on_ranks(ranks, case, data.draw(strategies)))
 

@@ -27,6 +27,7 @@ class DqAccumulator(NamedTuple):
 
 @gluon.jit
 def open_dq(sums: gl.tensor, HALF: gl.constexpr, V: gl.constexpr) -> DqAccumulator:
+    gl.static_assert(V.columns * V.width == 2 * ROWS * ROWS, "A step's dQ must be two parts.")
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     slots = gl.allocate_shared_memory(HALF, [2, 2 * ROWS, V.columns], LAYOUT)
     return DqAccumulator(open_pipeline(slots, 2, 0), sums)

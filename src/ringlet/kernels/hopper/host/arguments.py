@@ -121,4 +121,4 @@ def with_tensors(extras: Extras, call: Call, sizes: Sizes, variant: Variant) -> 
         lists = tile_lists(call, sizes, tiles, bounds, reads_bits.fn(variant))
     seed = call.dropout.seed if call.dropout else 0
     tables = 0 if bounds is None else bounds, key_mask, key_runs, lists
-    return Extras(*extras[:3], seed, *tables, bias.extras_of(call) if variant.bias else ())
+    return Extras(*extras[:3], seed, *tables, bias.extras_of(call, variant) if variant.bias else ())

@@ -31,10 +31,10 @@ def tile_of(variant: Variant) -> tuple[int, int]:
     return queries if variant.bias == "full" else 1, keys
 
 
-def extras_of(call: Call) -> tuple[Any, ...]:
+def extras_of(call: Call, variant: Variant) -> tuple[Any, ...]:
     """Whether it varies by key, and any gradient with its strides."""
     assert call.mask is not None
-    if call.mask_grad is None:
+    if call.mask_grad is None or not variant.bias_grad:
         return (int(_varies(call.mask, 3)),)
     strides = [call.mask_grad.stride(dim) * _varies(call.mask_grad, dim) for dim in range(4)]
     return int(_varies(call.mask, 3)), call.mask_grad, *strides

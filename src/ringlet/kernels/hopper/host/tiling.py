@@ -64,6 +64,8 @@ def splits_for(tiles: int, steps: int, sms: int) -> int:
 def backward_variant(width: int, call: Call, by_keys: bool) -> Variant:
     """Steps are as wide as the registers allow, beside one accumulator or two."""
     options = option_flags(call)
+    if not by_keys:  # The other pass adds the bias's gradient.
+        options.pop("bias_grad", None)
     busy, has_tiles = options.keys() & {"softcap", "dropout"}, options.get("bias") == "full"
     columns = 64 if width == 256 or has_tiles or (width == 128 and (by_keys or busy)) else 128
     return Variant(
@@ -72,7 +74,7 @@ def backward_variant(width: int, call: Call, by_keys: bool) -> Variant:
         columns=columns,
         stages=2 if columns * width == 128 * 128 or (has_tiles and width == 128) else 3,
         rows_are_keys=by_keys,
-        adds_dq=by_keys and width < 256 and not call.deterministic,
+        adds_dq=by_keys and columns * width == 2 * 64 * 64 and not call.deterministic,
         **options,
     )
 
