@@ -203,7 +203,7 @@ def next_columns(
 
     Padding may hold NaN, and a weight of 0 wouldn't hide that, so it is loaded as zeros.
     """
-    cells = 0
+    cells = (0, 0, 0)
     if V.bool_mask or V.block_mask:
         skipped = tl.load(listed[0] + tile_lists.FULL_COUNT) if EDGE else 0
         entry = tl.load(listed[0] + tile_lists.FIRST_ENTRY + skipped + index)

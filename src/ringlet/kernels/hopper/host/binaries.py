@@ -53,15 +53,15 @@ def _global_tensor(dtype: torch.dtype) -> GlobalTensor:
 
 
 def _sizes_and_extras(variant: Variant) -> tuple[Sizes, Extras]:
-    pointers = map(_unaligned, (torch.int64, torch.int32, torch.uint8, torch.int32))
+    seed, table, key_mask = map(_unaligned, (torch.int64, torch.int32, torch.uint8))
     lists: Any = ()
-    words, long = _unaligned(torch.int32), 2**32 + 1
+    long = 2**32 + 1
     if lists_tiles.fn(variant):
-        lists = TileLists(words, (_INT,) * 3, words, (long, long, _INT, _INT))
+        lists = TileLists(table, (_INT,) * 3, table, (long, long, _INT, _INT))
     of_bias: Any = (_INT,) if variant.bias else ()
     if variant.bias_grad:
         of_bias += (_unaligned(torch.float32), *[long] * 4)
-    extras = Extras(1.0, 1.0, 1.0, *pointers, lists, of_bias)
+    extras = Extras(1.0, 1.0, 1.0, seed, table, key_mask, table, lists, of_bias)
     return Sizes._make([_INT] * len(Sizes._fields)), extras
 
 

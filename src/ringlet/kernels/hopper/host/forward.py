@@ -102,8 +102,8 @@ class _Launch:
 
         # With one query, the heads of a GQA group become the rows of one tile.
         reads_rows = arguments.is_banded(call) or call.packing or call.dropout or earlier
-        reads_rows = reads_rows or not call.mask is call.block_mask is None
-        self.packs_gqa = queries == 1 and heads > kv_heads and not reads_rows
+        has_mask = not call.mask is call.block_mask is None
+        self.packs_gqa = queries == 1 and heads > kv_heads and not (reads_rows or has_mask)
         rows, heads = (heads // kv_heads, kv_heads) if self.packs_gqa else (queries, heads)
         self.q_shape, shape = (batch, rows, heads, head_size), (batch, rows, heads, value_size)
 
