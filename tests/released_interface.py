@@ -16,7 +16,7 @@ import ringlet.diffusers
 from ringlet.backends.registry import _ALIASES, BUILT_IN
 from ringlet.cli import app
 from ringlet.cli.bench.workloads import PRESETS
-from ringlet.cli.plan import MODELS
+from ringlet.cli.known_jobs import STEPS
 
 
 def parameters(function):
@@ -89,7 +89,7 @@ def interface():
     names |= {
         "backends": [*BUILT_IN, *_ALIASES],
         "bench presets": [*PRESETS],
-        "plan models": [*MODELS],
+        "plan models": [*STEPS],
     }
 
     functions = {name: x for name, x in objects.items() if name.startswith("ringlet.")}

@@ -134,9 +134,11 @@ def test_auto_splits_branches_only_where_the_call_has_them(name, arguments, bran
 
 
 def test_auto_leaves_together_the_branches_that_cannot_be_split():
-    perturbed = diffusers.StableDiffusion3PAGPipeline(
-        **guided.PIPELINES["sd3"]()[0].components, pag_applied_layers="blocks.0"
-    )
+    parts = guided.PIPELINES["sd3"]()[0].components
+    parts = {
+        name: x for name, x in parts.items() if name not in ("image_encoder", "feature_extractor")
+    }
+    perturbed = diffusers.StableDiffusion3PAGPipeline(**parts, pag_applied_layers="blocks.0")
     cached = guided.PIPELINES["ltx"]()[0]
     skip_steps(cached)  # Its whole doubled batch decides.
     assert [describe.describe(x, {}).branches for x in (perturbed, cached)] == [1, 1]
