@@ -79,3 +79,14 @@ def ranks():
     yield pool
     for started in pools.values():
         started.close()
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folders of saved FLUX pipelines, by their number of heads."""
+    from tests.support.flux import tiny_pipeline
+
+    folders = {heads: str(tmp_path_factory.mktemp("flux")) for heads in (3, 4)}
+    for heads, folder in folders.items():
+        tiny_pipeline(heads).save_pretrained(folder)
+    return folders

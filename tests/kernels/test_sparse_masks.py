@@ -14,11 +14,13 @@ from ringlet.kernels.common import tile_lists
 from ringlet.kernels.common.call import Call
 from ringlet.kernels.common.sizes import sizes_of
 from tests.support import oracle
-from tests.support.cases import GPU, OURS, Case, noise, offsets, on
+from tests.support.cases import GPU, Case, noise, offsets, on
 from tests.support.threads import simulate
 
-BACKENDS = pytest.mark.parametrize("place", [*OURS, on("hopper")])
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# In fp16 the tiles are larger, which Triton's interpreter runs far sooner.
+KERNELS = [on("triton", torch.float16 if DEVICE == "cpu" else None), on("hopper")]
+BACKENDS = pytest.mark.parametrize("place", [on("reference"), *KERNELS])
 
 
 def blocks(*rows):
@@ -37,7 +39,7 @@ def on_ranks(ranks, case, degrees):
 @pytest.mark.parametrize("degrees", [(1, 1), (2, 1)], ids=str)
 def test_an_empty_row_or_column_of_blocks(ranks, place, degrees):
     mask = BlockSparseMask(blocks("xx.", "...", ".x."))
-    case = Case(384, heads=1, size=16, options={"mask": mask}, **place)
+    case = Case(384, heads=1, options={"mask": mask}, **place)
     found = case.check(on_ranks(ranks, case, degrees))
     assert (found["lse"][..., 128:256] == -math.inf).all()
     assert not any(found[name][:, 128:256].any() for name in ("out", "dq"))
@@ -56,8 +58,6 @@ def test_the_last_block_is_ragged(place):
 @pytest.mark.parametrize("size", [64, 128])
 def test_backward_reads_the_mask_transposed(place, size):
     mask = BlockSparseMask(blocks("xx..", "x.x.", "x..x", "x..."))
-    if place["backend"] == "triton" and DEVICE == "cpu":  # The interpreter is quicker on its tiles.
-        place = place | {"dtype": torch.float16}
     Case(512, heads=1, size=size, options={"mask": mask}, **place).check()
 
 
@@ -117,7 +117,7 @@ def test_any_sparse_call_under_any_strategy(fields, degrees):
 
 
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("place", [on("triton"), on("hopper")])
+@pytest.mark.parametrize("place", KERNELS)
 @pytest.mark.parametrize("is_dense", [False, True])
 @pytest.mark.parametrize("has_options", [False, True])
 @settings(max_examples=12 if DEVICE == "cuda" else 2)

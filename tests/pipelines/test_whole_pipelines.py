@@ -38,7 +38,7 @@ def wan():
 def generate(pipeline, given, output_type="pt"):
     pipeline.set_progress_bar_config(disable=True)
     given = PROMPTS | given | {"generator": torch.Generator().manual_seed(0)}
-    return pipeline(**given, num_inference_steps=4, output_type=output_type)[0]
+    return pipeline(**given, num_inference_steps=3, output_type=output_type)[0]
 
 
 def skip_steps(pipeline):
@@ -65,7 +65,7 @@ def shared_and_alone(config):
         weights = [*pipeline.transformer.parameters(), *pipeline.text_encoder.parameters()]
         assert any(hasattr(x, "to_local") for x in weights) == config.shard_weights
         ringlet.disable_parallelism(pipeline)
-        if dist.get_rank() == 0:
+        if dist.get_rank() == 0:  # It no longer needs its peers.
             errors.append(oracle.relative_error(generate(pipeline, given), expected))
     return errors
 

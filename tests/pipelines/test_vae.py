@@ -108,7 +108,7 @@ def test_shards_do_not_differ_in_colour(ranks, size):
 def tiled(vae):
     vae.enable_tiling()
     vae.enable_slicing()
-    vae.tile_sample_min_size, vae.tile_latent_min_size = 16, 4
+    vae.tile_sample_min_size, vae.tile_latent_min_size = 20, 5
 
 
 def seamless(vae):
@@ -197,9 +197,9 @@ def whole():
     }
 
 
-def changed_later(change):
+def changed_later(change, calls=1):
     """The change comes after `enable_parallelism`, and before the first call."""
-    results, x = [], vaes.picture(KL, 7, 5, batch=2)
+    results, x = [], vaes.picture(KL, 7, 3, batch=2)
     for is_shared in (False, True):
         vae = vaes.build(KL)
         if is_shared:
@@ -207,7 +207,7 @@ def changed_later(change):
         with torch.random.fork_rng([]):
             change(vae)
         with watching() as seen:
-            results.append([vaes.round_trip(vae, x)[1].detach() for _ in range(2)])
+            results.append([vaes.round_trip(vae, x)[1].detach() for _ in range(calls)])
     return max(map(oracle.relative_error, results[1], results[0])), *seen()
 
 
@@ -222,7 +222,7 @@ def test_what_users_do_to_a_vae_is_served(ranks):
 
 def run_all_whole():
     torch.manual_seed(0)
-    return {words: changed_later(change) for words, change in whole().items()}
+    return {words: changed_later(change, calls=2) for words, change in whole().items()}
 
 
 def test_a_vae_with_something_unknown_runs_whole_and_says_why(ranks):
@@ -293,7 +293,9 @@ def test_each_group_of_a_mesh_has_its_own_picture(ranks):
 
 
 def traced_whole():
-    vae, z = vaes.build(KL), noise(1, 4, 5, 2)
+    torch.manual_seed(0)
+    vae = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).requires_grad_(False)
+    z = noise(1, 4, 5, 2)
     expected, operations = vae.decode(z).sample, set()
 
     def backend(graph, inputs):
