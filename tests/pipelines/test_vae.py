@@ -108,7 +108,7 @@ def test_shards_do_not_differ_in_colour(ranks, size):
 def tiled(vae):
     vae.enable_tiling()
     vae.enable_slicing()
-    vae.tile_sample_min_size, vae.tile_latent_min_size = 20, 5
+    vae.tile_sample_min_size, vae.tile_latent_min_size = 16, 4
 
 
 def seamless(vae):
