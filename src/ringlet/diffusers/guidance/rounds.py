@@ -79,7 +79,7 @@ class Rounds:
         self.agreement = Agreement(world, members, "branches")
         self._places = self.agreement.share([self.branch, self.mesh.rank])
         is_world = len(members) == world.size()
-        group = dist.new_group(timeout=timeout_of(world)) if is_world else group_among(members)
+        group: Any = dist.new_group(timeout=timeout_of(world)) if is_world else group_among(members)
         self._everyone = Collectives(group)
         if usual := agreement_among(members):
             usual.before_each_call = self._make_way

@@ -58,7 +58,7 @@ class Group:
         built, key = cache_for_world(), ("weights", *mesh.members)
         if key not in built:
             is_part = mesh.size < world.size()
-            group = dist.new_group(
+            group: Any = dist.new_group(
                 mesh.members, timeout_of(world), use_local_synchronization=is_part
             )
             agreement = mesh.agreement and Agreement(world, mesh.members)
