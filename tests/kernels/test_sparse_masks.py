@@ -163,6 +163,14 @@ def test_a_bad_mask_is_named(arguments, kind, words):
         ringlet.attention(q, q, q, mask=BlockSparseMask(*arguments))
 
 
+def test_lists_too_long_to_index_are_refused():
+    keep = torch.ones(1, dtype=torch.bool).expand(1, 40, 8192, 8192)
+    call = Call(scale=1.0, block_mask=BlockSparseMask(keep))
+    sizes = sizes_of((1, 2**20, 40, 8), (1, 2**20, 40, 8), call, by_keys=False)
+    with pytest.raises(ringlet.UnsupportedError, match=r"40 different patterns.*fewer heads"):
+        tile_lists.tile_lists(call, sizes, tile_lists.Tiles(128, 128, 0, 0, False), None, False)
+
+
 def test_a_backend_that_cannot_skip_blocks_refuses_them():
     q, mask = noise(1, 200, 1, 8), BlockSparseMask(blocks("x.", "xx"))
     with pytest.raises(ringlet.UnsupportedError, match="BlockSparseMask"):

@@ -259,6 +259,22 @@ def test_odd_heights_unknown_vaes_observers_and_copies(ranks):
         assert rows == [20, [8, 12][rank]] and not left
 
 
+def verified_without_an_encoder():
+    vae, z = vaes.build(KL), noise(1, 4, 5, 2)
+    ringlet.enable_parallelism(vae, SHARED)
+    with watching() as seen:
+        difference = ringlet.verify(vae, vaes.picture(KL, 5))
+    ringlet.disable_parallelism(vae)
+    vae.encoder = None
+    return difference, seen()[1], compare(vae, lambda x: [x.decode(z).sample])
+
+
+def test_it_can_be_verified_and_needs_no_encoder(ranks):
+    for difference, halos, decoded in ranks(2).run(verified_without_an_encoder):
+        assert difference and difference.relative > 0 and halos
+        assert_shared([{"": decoded}])
+
+
 def out_of_step():
     vae, z, rank = vaes.build(KL), noise(1, 4, 5, 2), dist.get_rank()
     expected, messages = vae.decode(z).sample, []

@@ -214,6 +214,13 @@ def test_compile_changes_no_bit_of_the_output_conversion(output_type, dtype):
     torch.testing.assert_close(convert(), expected, rtol=0, atol=0)
 
 
+def test_a_conversion_of_the_users_own_is_kept():
+    pipeline = tiny_pipeline()
+    pipeline.image_processor.numpy_to_pil = lambda pixels: "mine"
+    ringlet.compile(pipeline)
+    assert pipeline.image_processor.postprocess(noise(1, 3, 4, 4)) == "mine"
+
+
 @torch.no_grad()
 def vaes_over_nccl():
     """For each family, the errors of one process and of each shared call, against float32."""

@@ -35,7 +35,9 @@ def convert_output_on_device(pipeline: Any) -> None:
     """diffusers transposes, widens, rounds and stacks the pixels on the host."""
     for name in ("image_processor", "video_processor"):
         processor: Any = getattr(pipeline, name, None)
-        if _is_stock(processor, VaeImageProcessor.postprocess):
+        if _is_stock(processor, VaeImageProcessor.postprocess) and _has_stock_conversions(
+            processor
+        ):
             processor.postprocess = functools.partial(_postprocess, processor)
             if _is_stock(processor, VideoProcessor.postprocess_video):
                 processor.postprocess_video = functools.partial(_postprocess_video, processor)
@@ -43,6 +45,11 @@ def convert_output_on_device(pipeline: Any) -> None:
 
 def _is_stock(processor: Any, method: Any) -> bool:
     return getattr(getattr(processor, method.__name__, None), "__func__", None) is method
+
+
+def _has_stock_conversions(processor: Any) -> bool:
+    names = "pt_to_numpy", "numpy_to_pil"
+    return all(getattr(processor, name) is getattr(VaeImageProcessor, name) for name in names)
 
 
 def _postprocess(

@@ -141,6 +141,8 @@ def compile(target: Any) -> None:
 
 
 def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:
+    if vae.is_shared(model):
+        return vae.unshared(model)
     hooks = hooks_of(model)
     return _without_parallelism(hooks) if hooks and hooks.parallel else None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from ...compiler.cuda_graphs import Replayer
@@ -16,7 +17,8 @@ def share(vae: Any, mesh: Mesh) -> None:
     unshare(vae)
     if mesh.size == 1:
         return
-    methods = [x for x in ("encode", "decode") if hasattr(vae, x) and hasattr(vae, f"{x}r")]
+    methods = [x for x in ("encode", "decode") if hasattr(vae, x)]
+    methods = [x for x in methods if getattr(vae, f"{x}r", None) is not None]
     vars(vae)[_CALLS] = calls = [SharedVaeCall(vae, method, mesh) for method in methods]
     for call in calls:
         wrapper = functools.update_wrapper(functools.partial(call), call.own, updated=())
@@ -37,6 +39,17 @@ def unshare(vae: Any) -> None:
             delattr(vae, call.method)
             if getattr(vae, call.method) != call.own:
                 setattr(vae, call.method, call.own)
+
+
+@contextlib.contextmanager
+def unshared(vae: Any) -> Iterator[None]:
+    for call in vars(vae)[_CALLS]:
+        call.is_on = False
+    try:
+        yield
+    finally:
+        for call in vars(vae)[_CALLS]:
+            call.is_on = True
 
 
 def replay(vae: Any) -> None:

@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...common.errors import UnsupportedError
 from ...masks import block_sparse
 from .call import Call
 from .sizes import Sizes
@@ -83,6 +84,11 @@ def tile_lists(
     column_tiles = -(-(sizes.columns + tiles.column_skew) // tiles.columns)
     # Triton compiles again for a stride that stops being a multiple of 16.
     length = -(-(FIRST_ENTRY.value + column_tiles) // 16) * 16
+    if batch * heads * row_tiles * length >= 2**31:  # The kernels index the lists in 32 bits.
+        raise UnsupportedError(
+            f"mask has {batch * heads} different patterns of {row_tiles} x {column_tiles} tiles, "
+            "which is more than one call can list. Attend with fewer heads at a time."
+        )
     entries = given[0].new_empty((batch, heads, row_tiles, length), dtype=torch.int32)
     states, bits = None, None
     if fills:
