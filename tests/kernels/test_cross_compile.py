@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 
 def compiled(family, target):
     command = [sys.executable, "-m", "tests.kernels.cross_compile", family, target]
-    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    switches = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # That saves a tenth.
+    printed = subprocess.check_output(command, env=os.environ | switches)
     return [json.loads(line) for line in printed.splitlines()]
 
 

@@ -44,6 +44,7 @@ def restarts(folder):
         del mesh
         gc.collect()
         held.append((process.num_fds(), len(os.listdir("/proc/self/task"))))
+        dist.barrier()  # A peer that went on would close a socket before this rank had counted it.
     stale = outcome(kept[0].check)
     ringlet.enable_parallelism(kept[0].model, Config(2))
     kept[0].check()
