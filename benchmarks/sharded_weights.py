@@ -12,7 +12,6 @@ import gc
 import statistics
 from typing import Any
 
-import diffusers
 import torch
 from torch import Tensor
 
@@ -55,18 +54,11 @@ class NoWire:
 
 
 def build(name: str, layers: int | None, device: torch.device) -> tuple[Any, dict[str, Tensor]]:
-    kind, config, input_for = MODELS[name]
-    if layers:
-        config = config | {key: layers for key in config if key.endswith("_layers")}
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    torch.manual_seed(0)
-    torch.set_default_dtype(dtype)
-    try:
-        with device:
-            model = getattr(diffusers, kind)(**config).eval()
-    finally:
-        torch.set_default_dtype(torch.float32)
-    return model, {key: x.to(device, dtype) for key, x in input_for(model.config).items()}
+    with models.building_on(device, dtype):
+        model = MODELS[name].builder(layers)().eval()
+    given = MODELS[name].input_for(model.config)
+    return model, {key: x.to(device, dtype) for key, x in given.items()}
 
 
 def bytes_held(model: Any) -> int:

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+TABLES = (*FORWARD_TABLES, "_backward_pre_hooks", "_backward_hooks")
 
 
 def global_tables() -> dict[str, Any]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from . import internals
 
+FRAME_ARGUMENTS = "num_frames", "video_length", "frames"  # Each is some video pipeline's name.
 _DENOISERS = "transformer", "unconditional_transformer", "unet"
 
 

@@ -11,12 +11,11 @@ from ..common.errors import UnsupportedError
 from ..parallel.cost import Work
 from ..parallel.generation import Generation
 from . import sharded_weights
-from .components import denoisers, is_pipeline, text_encoders, vaes
+from .components import FRAME_ARGUMENTS, denoisers, is_pipeline, text_encoders, vaes
 from .guidance import known_models
 from .guidance.survey import Survey
 from .plans import built_in_plan
 
-_FRAMES = ("num_frames", "video_length", "frames")  # Each is some video pipeline's name for it.
 _TEXT_TOKENS, _SIDE = 512, 1024  # where a pipeline doesn't say
 _MEMORY_FOR_WEIGHTS = 0.7  # of a GPU's. The rest is for activations.
 
@@ -42,7 +41,7 @@ def describe(pipeline: Any, arguments: dict[str, Any]) -> Generation:
 
 def _defaults(pipeline: Any) -> dict[str, Any]:
     if not is_pipeline(pipeline):
-        return dict.fromkeys(("height", "width", *_FRAMES))
+        return dict.fromkeys(("height", "width", *FRAME_ARGUMENTS))
     if hasattr(pipeline, "default_call_parameters"):  # A modular one has no signature.
         return pipeline.default_call_parameters
     parameters = inspect.signature(pipeline.__call__).parameters.values()
@@ -75,7 +74,7 @@ def _work(pipeline: Any, model: Any, call: dict[str, Any]) -> Work:
     heads = own[-1].heads if own else model.config.get("num_attention_heads")
     heads = heads if isinstance(heads, int) else 1
     size = model.config.get("attention_head_dim")
-    frames = next((call[name] for name in _FRAMES if name in call), 1)
+    frames = next((call[name] for name in FRAME_ARGUMENTS if name in call), 1)
     # Nearly every model has a token for 16 x 16 pixels and 4 frames, unless its VAE is coarser.
     names = "vae_scale_factor", "vae_scale_factor_spatial", "vae_spatial_compression_ratio"
     side = max([16, *(getattr(pipeline, name, 0) for name in names)])
@@ -99,10 +98,7 @@ def _needs_sharded_weights(pipeline: Any) -> bool:
     try:
         for model in (*denoisers(pipeline), *text_encoders(pipeline)):
             sharded_weights.check(model)
-    except (
-        UnsupportedError,
-        ValueError,
-    ):  # The user has made room in another way, as by offloading.
+    except UnsupportedError:  # The user has made room in another way, as by offloading.
         return False
     return True
 

@@ -1,7 +1,4 @@
-"""Sparing the host its work before a pipeline's steps and after them. No bit of a result changes.
-
-On eight GPUs, four steps of FLUX take about as long as this work would.
-"""
+"""Sparing the host its work before and after a pipeline's steps. No bit of a result changes."""
 
 import contextlib
 import functools

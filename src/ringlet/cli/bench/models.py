@@ -1,7 +1,8 @@
 """Denoisers at full size with random weights, and one step of each for every implementation."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import diffusers
@@ -39,6 +40,23 @@ class Model(NamedTuple):
     config: dict[str, Any]
     input_for: Callable[[Any], dict[str, Tensor]]
 
+    def builder(self, layers: int | None) -> Callable[[], Any]:
+        """`layers` cuts each list of blocks."""
+        cut = {key: layers for key in self.config if layers and key.endswith("_layers")}
+        return functools.partial(getattr(diffusers, self.kind), **self.config | cut)
+
+
+@contextlib.contextmanager
+def building_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Weights are drawn from one seed, where they will stay."""
+    torch.manual_seed(0)
+    torch.set_default_dtype(dtype)
+    try:
+        with device:
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
 
 _FLUX = "FluxTransformer2DModel"
 _DEV = {"guidance_embeds": True, "num_layers": 19, "num_single_layers": 38}
@@ -65,18 +83,11 @@ class Steps:
     def __init__(
         self, name: str, device: torch.device, dtype: torch.dtype, layers: int | None
     ) -> None:
-        kind, config, input_for = MODELS[name]
-        if layers:
-            config = config | {key: layers for key in config if key.endswith("_layers")}
-        self._build = functools.partial(getattr(diffusers, kind), **config)
-        torch.manual_seed(0)
-        torch.set_default_dtype(dtype)
-        try:
-            with device:
-                self.model = self._build().requires_grad_(False).eval()
-        finally:
-            torch.set_default_dtype(torch.float32)
-        self._input = {k: x.to(device, dtype) for k, x in input_for(self.model.config).items()}
+        self._build = MODELS[name].builder(layers)
+        with building_on(device, dtype):
+            self.model = self._build().requires_grad_(False).eval()
+        given = MODELS[name].input_for(self.model.config)
+        self._input = {k: x.to(device, dtype) for k, x in given.items()}
 
     def _twin(self) -> Any:
         with torch.device("meta"):

@@ -1,15 +1,14 @@
 """Whole pipelines at full size with random weights. Bytes stand in for their tokenizers' words."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffusers
 import torch
 import transformers
 
-from .models import MODELS
+from .models import MODELS, building_on
 
 _T5_XXL: dict[str, Any] = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 _CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
@@ -91,32 +90,19 @@ JOBS = {
 }
 
 
-@contextlib.contextmanager
-def _building_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    torch.manual_seed(0)
-    torch.set_default_dtype(dtype)
-    try:
-        with device:
-            yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
 def build_vae(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, torch.Tensor]:
     """With the job's latent."""
     sizes = JOBS[name].arguments
     frames = [sizes["num_frames"] // 4 + 1] if "num_frames" in sizes else []
-    with _building_on(device, dtype):
+    with building_on(device, dtype):
         vae = JOBS[name].vae(name == "tiny").eval()
         return vae, torch.randn(1, 16, *frames, sizes["height"] // 8, sizes["width"] // 8)
 
 
 def build_pipeline(name: str, device: torch.device, dtype: torch.dtype, layers: int | None) -> Any:
-    kind, config, _ = MODELS[JOBS[name].model]
-    if layers:
-        config = config | {key: layers for key in config if key.endswith("_layers")}
-    with _building_on(device, dtype):
-        pipeline = JOBS[name].pipeline(getattr(diffusers, kind)(**config), name == "tiny")
+    build = MODELS[JOBS[name].model].builder(layers)
+    with building_on(device, dtype):
+        pipeline = JOBS[name].pipeline(build(), name == "tiny")
     pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config)  # in fp32
     for model in _models(pipeline):
         model.eval()

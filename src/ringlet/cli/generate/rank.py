@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ... import ContextParallelConfig, compile, enable_parallelism, explain, set_attention_backend
-from ...diffusers.components import denoisers
+from ...diffusers.components import FRAME_ARGUMENTS, denoisers
 from ..devices import join_ranks, take_device
 from .job import Job
 from .loading import load, pipeline_class, quieten_libraries
@@ -17,7 +17,6 @@ from .saving import output_for, save
 from .verify import Verification
 
 _STEPS_THAT_REPAY = 200  # Compiling FLUX takes about as long as it saves in so many.
-_FRAMES = ("num_frames", "video_length", "frames")  # Each is some video pipeline's name for it.
 
 
 def run(job: Job) -> None:
@@ -89,7 +88,8 @@ def _check_size(job: Job, pipeline: Any) -> None:
 def _frames_argument(kind: type) -> str:
     """Empty for a pipeline that makes images."""
     return next(
-        (name for name in _FRAMES if name in inspect.signature(kind.__call__).parameters), ""
+        (name for name in FRAME_ARGUMENTS if name in inspect.signature(kind.__call__).parameters),
+        "",
     )
 
 

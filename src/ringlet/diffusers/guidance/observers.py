@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 
 from ...attachments.effects import Writes, storage_of, tensors_in
 
-TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _RECORDING = {"append", "extend", "add", "update", "print", "__setitem__"}  # They return None.
 _STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "INPLACE_")
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "exponential")

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from ...attachments import known
-from ...attachments.watch import Watch, global_tables
+from ...attachments.watch import FORWARD_TABLES, Watch, global_tables
 from .. import internals
 from ..known_hooks import is_known_hook, skips_layers
-from .observers import TABLES, UsersHook
+from .observers import UsersHook
 
 _LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", "bitsandbytes.", "ringlet.")
 # Their state for a sample depends on no other sample.
@@ -30,7 +30,7 @@ class Survey:
         paths = {module: path or "the model" for path, module in model.named_modules()}
         for module, path in paths.items():
             self._look_at(module, path)
-        for name in TABLES:
+        for name in FORWARD_TABLES:
             self._find_hooks(None, "every module", name, global_tables()[name])
         self._watch = Watch(list(paths))
         self._attention = [vars(x) for x in paths if "processor" in vars(x)]
@@ -74,7 +74,7 @@ class Survey:
             # The processors of the PAG pipelines, and those that pipelines define, split the batch.
             is_general = kind.__module__.startswith(("diffusers.models.", "ringlet."))
             self.mixes_samples |= not is_general or any("PAG" in x.__name__ for x in kind.__mro__)
-        for name in TABLES:
+        for name in FORWARD_TABLES:
             self._find_hooks(module, path, name, getattr(module, name))
         for hook in internals.hooks_on(module).values() if is_wrapped else ():
             self._look_at_model_hook(hook, path)

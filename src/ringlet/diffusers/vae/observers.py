@@ -11,15 +11,15 @@ from torch.utils._pytree import tree_map_only
 
 from ...attachments.effects import tensors_in
 from ...attachments.known import is_known_hook
+from ...attachments.watch import FORWARD_TABLES, global_tables
 from .operations import OnRows
 
 Place = tuple[dict[int, Any], int]  # one of torch's tables of hooks, and a key in it
-_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def unknown_hooks(coder: nn.Module) -> list[Place]:
-    tables = [vars(layer)[name] for layer in coder.modules() for name in _TABLES]
-    tables += [getattr(nn.modules.module, f"_global{name}") for name in _TABLES]
+    tables = [vars(layer)[name] for layer in coder.modules() for name in FORWARD_TABLES]
+    tables += [global_tables()[name] for name in FORWARD_TABLES]
     return [(table, key) for table in tables for key in table if not is_known_hook(table[key])]
 
 

@@ -32,12 +32,8 @@ class Coder(Named):
 
     def __init__(self, vae: nn.Module, path: str, mesh: Mesh) -> None:
         super().__init__()
-        self.mode, self.module, self._path, self._mesh = (
-            OnRows(),
-            vae.get_submodule(path),
-            path,
-            mesh,
-        )
+        self.mode, self.module = OnRows(), vae.get_submodule(path)
+        self._path, self._mesh = path, mesh
         self._subject = f"{type(vae).__name__}'s {path}"
         self.sharing: Review | None = None  # set for the length of a shared call
         self._said: set[str] = set()
