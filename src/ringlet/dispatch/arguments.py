@@ -41,13 +41,31 @@ class Settings(NamedTuple):
     backend: str = "auto"
     has_max_seqlen: bool = False
     block_size: tuple[int, ...] = ()
+    sparsity: float = 0.0
+    exact_tokens: Any = None
     top_left: bool = False  # `causal` is aligned as torch's `is_causal` is
     memory_order: str = ""  # of the output. By default it follows q's.
 
 
 def signature_of(given: Inputs, settings: tuple[Any, ...], sharding: Any) -> tuple[Any, ...]:
     """The key of a call's prepared call. It has no shapes. Every eager call waits for this."""
-    q, k, v, mask, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed, keep = given
+    (
+        q,
+        k,
+        v,
+        mask,
+        sinks,
+        key_mask,
+        cu_q,
+        cu_k,
+        q_descale,
+        k_descale,
+        v_descale,
+        seed,
+        keep,
+        _,
+        _,
+    ) = given
     others = None
     has_no_mask = mask is keep is key_mask is cu_q is cu_k is None
     if not (has_no_mask and sinks is q_descale is k_descale is v_descale is seed is None):
@@ -121,6 +139,8 @@ def parse_options(given: Inputs, settings: Settings, sharding: Any, is_eager: bo
         left,
         right,
         settings.block_size,
+        sparsity_share(settings.sparsity),
+        () if settings.exact_tokens is None else _exact_tokens(settings.exact_tokens),
         softcap,
         _number("dropout_p", dropout_p, 0, 1, "from 0 to 1"),
         quantize_mode(quantize) if quantize else "",
@@ -150,7 +170,8 @@ def as_inputs(given: Inputs, settings: Settings) -> Inputs:
     is_ready = layout == "bshd" and is_positive and mask is given.keep is given.seed is None
     if is_ready and not settings.dropout_p:
         return given
-    q, k, v, _, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed, keep = given
+    q, k, v, _, sinks, key_mask, cu_q, cu_k, q_descale, k_descale, v_descale, seed = given[:12]
+    keep = given.keep
     if layout == "thd":
         q, k, v, cu_k = q[None], k[None], v[None], cu_q if cu_k is None else cu_k
         key_mask = key_mask[None] if key_mask is not None and key_mask.dim() == 1 else key_mask
@@ -174,7 +195,7 @@ def as_inputs(given: Inputs, settings: Settings) -> Inputs:
         # Drawn outside the shells, where graphs, checkpointing and the compiler know it is random.
         seed = torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
     descales = q_descale, k_descale, v_descale
-    return Inputs(q, k, v, mask, sinks, key_mask, cu_q, cu_k, *descales, seed, keep)
+    return Inputs(q, k, v, mask, sinks, key_mask, cu_q, cu_k, *descales, seed, keep, *given[13:])
 
 
 def split_mask(mask: Any) -> tuple[Any, Tensor | None, tuple[int, ...]]:
@@ -255,6 +276,25 @@ def quantize_mode(quantize: Any) -> str:
     if quantize not in (False, True, "always"):
         raise ValueError(f"quantize is {quantize!r}. Pass False, True or 'always'.")
     return "always" if quantize == "always" else "if it gains" if quantize else ""
+
+
+def sparsity_share(sparsity: Any) -> float:
+    """As `Options` has it."""
+    if type(sparsity) is bool or not isinstance(sparsity, (int, float)):
+        raise TypeError(f"sparsity is {sparsity!r}. Pass the share of blocks to skip, such as 0.8.")
+    if not 0 <= sparsity < 1:
+        raise ValueError(f"sparsity is {sparsity}. Pass at least 0 and under 1, such as 0.8.")
+    return float(sparsity)
+
+
+def _exact_tokens(span: Any) -> tuple[int, ...]:
+    advice = "Pass (start, stop): positions in the whole sequence, with 0 <= start <= stop."
+    pair = isinstance(span, (tuple, list)) and len(span) == 2
+    if not pair or not all([isinstance(end, (int, torch.SymInt)) for end in span]):
+        raise TypeError(f"exact_tokens is {span!r}. {advice}")
+    if not 0 <= span[0] <= span[1]:
+        raise ValueError(f"exact_tokens is {span!r}. {advice}")
+    return tuple(span)
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:

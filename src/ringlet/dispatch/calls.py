@@ -47,6 +47,8 @@ def attention(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     quantize: bool | str = False,
+    sparsity: float = 0.0,
+    exact_tokens: tuple[int, int] | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
@@ -74,6 +76,10 @@ def attention(
             a tensor of one element, or [batch or sequences, K/V heads]. The output is bf16.
         quantize: Approximate 8-bit attention and transfer, where that is faster. "always" is for
             trying out its error on small input.
+        sparsity: Approximate about this share of the blocks of scores from summaries of their
+            keys, and compute the best in full. "auto" stays dense where that is faster.
+        exact_tokens: With `sparsity`, the (start, stop) of tokens that stay exact, as queries and
+            as keys, such as a prompt's.
         deterministic: Repeat bit for bit, gradients included.
         return_lse: Also return the natural log-sum-exp, fp32 [batch, heads, queries].
         backend: A name from `ringlet info`, or "auto" for the fastest exact one.
@@ -91,7 +97,8 @@ def attention(
     settings = (
         layout, scale, bool(causal), tuple(window) if type(window) is list else window, softcap,
         dropout_p, quantize, bool(deterministic), bool(return_lse), backend,
-        not max_seqlen_q is max_seqlen_k is None, block_size, False, "",
+        not max_seqlen_q is max_seqlen_k is None, block_size, sparsity,
+        tuple(exact_tokens) if type(exact_tokens) is list else exact_tokens, False, "",
     )  # fmt: skip
     out, lse = run(given, settings, sharding)
     if not return_lse:
@@ -168,7 +175,7 @@ def normalize(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Inputs, 
     named = bound.arguments
     named["mask"], named["keep"], named["block_size"] = split_mask(named["mask"])
     hinted = not named["max_seqlen_q"] is named["max_seqlen_k"] is None
-    given = autocast(Inputs._make(named[name] for name in Inputs._fields))
+    given = autocast(Inputs._make(named.get(name) for name in Inputs._fields))
     settings = Settings(
         **{x: named[x] for x in Settings._fields if x in named}, has_max_seqlen=hinted
     )

@@ -50,12 +50,34 @@ def check_kinds(given: dict[str, Kind], options: Options) -> None:
         raise TypeError(
             f"q is {dtype}. Cast q, k and v to (b)float16, float32, float64 or float8_e4m3fn."
         )
+    if options.sparsity:
+        _check_sparsity(given, options)
     if dtype == FP8 and options.quantize:
         raise ValueError(f"quantize is set, but q is {FP8} already. Leave quantize out.")
     if dtype == FP8 and options.requires_grad:
         raise UnsupportedError(
             f"q is {FP8} and an argument requires a gradient, but FP8 input has no backward. Call "
             "it under torch.no_grad(), or pass 16-bit tensors with quantize=True."
+        )
+
+
+def _check_sparsity(given: dict[str, Kind], options: Options) -> None:
+    """A block's summary stands for all its keys alike, and so for no mask of single pairs."""
+    subject = f"sparsity is {options.sparsity}"
+    if "mask" in given or "keep" in given:
+        raise UnsupportedError(
+            f"{subject}, which can't be combined with mask. Leave one of them out, or hide keys "
+            "with key_mask, causal, window or packing."
+        )
+    if options.dropout_p:
+        raise UnsupportedError(
+            f"{subject} and dropout_p is {options.dropout_p}, but a summary has no single weights "
+            "to drop. Leave one of them out."
+        )
+    if options.requires_grad:
+        raise UnsupportedError(
+            f"{subject} and an argument requires a gradient, but the router has no backward. Call "
+            "it under torch.no_grad(), or train with mask=ringlet.BlockSparseMask(keep)."
         )
 
 

@@ -231,6 +231,7 @@ def _problems_by_band(
         "key_mask": "key_mask" in given,
         "mask": "mask" in given,
         "block_mask": "keep" in given,
+        "mask_mod": "partial_blocks" in given,
         "packed": is_packed,
         "softcap": options.softcap is not None,
         "dropout": options.dropout_p > 0,

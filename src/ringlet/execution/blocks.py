@@ -10,7 +10,7 @@ from ..common.host_time import replaced
 from ..common.memory import broadcast_part, is_capturing, part, take
 from ..kernels.common.call import Descales
 from ..kernels.common.dropout import Dropout, threshold_for
-from ..masks.block_sparse import BlockSparseMask
+from ..masks.block_sparse import BlockSparseMask, PartialBlocks
 from ..masks.varlen import Packing, read_sequences
 from .inputs import Inputs
 from .lse_merge import Merge, Sum
@@ -39,6 +39,11 @@ def calls_of(
         if inputs.keep is not None:
             sizes: Any = plan.options.block_size
             fields["block_mask"] = BlockSparseMask(broadcast_part(inputs.keep, 1, heads), sizes)
+        if inputs.partial_index is not None and inputs.partial_blocks is not None:
+            fields["partial_blocks"] = PartialBlocks(
+                broadcast_part(inputs.partial_index, 1, heads),
+                broadcast_part(inputs.partial_blocks, 2, heads),
+            )
         for name, mask in (("mask", inputs.mask), ("mask_grad", mask_grad)):
             if mask is not None:
                 queries = range(call.first_query, call.first_query + len(each.queries))

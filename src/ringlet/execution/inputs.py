@@ -23,7 +23,9 @@ class Inputs(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
     seed: Tensor | None = None
-    keep: Tensor | None = None  # of a `BlockSparseMask`
+    keep: Tensor | None = None  # of a block mask
+    partial_index: Tensor | None = None  # These two are the fields of `PartialBlocks`.
+    partial_blocks: Tensor | None = None
 
     def transposed(self) -> "Inputs":
         """From q, k and v alone, as [batch, heads, tokens, size]."""
@@ -39,6 +41,8 @@ class Options(NamedTuple):
     window_left: int | None
     window_right: int | None
     block_size: tuple[int, ...]  # of `keep`, for queries and keys
+    sparsity: float
+    exact_tokens: tuple[int, ...]  # empty, or the start and the stop
     softcap: float | None
     dropout_p: float
     quantize: str  # "", "if it gains" or "always"

@@ -1,7 +1,7 @@
 """A mask with one entry for each block of queries and keys."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,13 @@ class BlockSparseMask:
         """The queries and the keys in a block."""
         size = self.block_size
         return tuple(size) if isinstance(size, (tuple, list)) else (size, size)
+
+
+class PartialBlocks(NamedTuple):
+    """The kept blocks of a block mask that hide some of their pairs."""
+
+    places: Tensor  # int32, shaped like `keep`: a block's place in `blocks`, or -1
+    blocks: Tensor  # bool [count, 1 or batch, 1 or heads, queries in a block, keys in a block]
 
 
 def kept_blocks(mask: BlockSparseMask, queries: range, keys: range) -> Tensor:

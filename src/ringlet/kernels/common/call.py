@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...masks.block_sparse import BlockSparseMask
+from ...masks.block_sparse import BlockSparseMask, PartialBlocks
 from ...masks.varlen import Packing
 from .dropout import Dropout
 
@@ -36,6 +36,7 @@ class Call:
     mask: Tensor | None = None  # four dimensions, of which any may be broadcast
     mask_grad: Tensor | None = None  # shaped like `mask`; backward adds to it
     block_mask: BlockSparseMask | None = None  # of these heads, in global positions; 4 dimensions
+    partial_blocks: PartialBlocks | None = None  # of `block_mask`
     packing: Packing | None = None
     dropout: Dropout | None = None
     descales: Descales | None = None  # if q, k and v are FP8
