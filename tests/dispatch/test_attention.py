@@ -73,6 +73,7 @@ def test_importing_needs_torch_alone():
     )
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"triton", "diffusers", "transformers", "typer", "rich"} & set(imported)
+    assert "torch.nn.attention.flex_attention" not in imported
 
 
 def test_explain_gives_a_reason_for_every_other_backend():

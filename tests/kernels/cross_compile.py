@@ -65,7 +65,7 @@ def hopper_kernels():
         ((torch.float8_e4m3fn, bf16), 128, {"plain": True, "fp8": True}),
         ((torch.int8, bf16), 128, {"int8": True}),
         ((fp16, fp16), 128, {"bias": "full"}),
-        ((bf16, bf16), 128, {"block_mask": True, "key_mask": True}),
+        ((bf16, bf16), 128, {"block_mask": True, "mask_mod": True, "key_mask": True}),
     ]:
         tiling = forward_tiling(width, 8192, None, _options(fields), dtypes[0].itemsize == 1)
         variant = Variant(width, *tiling, **fields)

@@ -20,7 +20,7 @@ def options_for(tokens):
     cases = each_option(tokens)
     everything = cases["everything"]["options"]
     del everything["mask"], cases["added_mask"]  # test_hopper_bias.py has those.
-    for name in ("bool_mask", "block_mask"):
+    for name in ("bool_mask", "block_mask", "mask_mod"):
         options = everything | cases[name]["options"]
         cases[f"everything_and_{name}"] = cases["everything"] | {"options": options}
     gaps = torch.ones(2, tokens, dtype=torch.bool)

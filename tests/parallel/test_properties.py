@@ -14,11 +14,18 @@ from tests.support.strategies import DEGREES, cases
 from tests.support.threads import simulate
 
 ROTATIONS = st.sampled_from(["ring", "allgather"])
+FEW_RANKS = st.sampled_from([(2, 2), (3, 1), (1, 3), (2, 1), (1, 2), (1, 1)])
 
 
 @settings(max_examples=150)
 @given(cases(), DEGREES, ROTATIONS)
 def test_output_and_gradients_equal_the_oracle(case, degrees, rotate_method):
+    case.check(simulate(case.run, *degrees, rotate_method))
+
+
+@settings(max_examples=30)
+@given(cases(most_heads=4, has_block_mask=True), FEW_RANKS, ROTATIONS)
+def test_so_do_those_of_block_masks(case, degrees, rotate_method):
     case.check(simulate(case.run, *degrees, rotate_method))
 
 

@@ -7,6 +7,7 @@ import torch
 
 import ringlet
 from tests.support import oracle
+from tests.support.flex import FlexMask
 
 GPU = pytest.mark.gpu
 _AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
@@ -107,6 +108,8 @@ class Case:
             for length in (self.queries, self.keys)
         ]
         options = dict(given)
+        if isinstance(options.get("mask"), FlexMask):
+            options["mask"] = options["mask"].on(self.device)
         q, k, v = (sides[name != "q"].split(options.pop(name), 1) for name in "qkv")
         packed = "cu_seqlens_q" in options
         q, k, v = (
@@ -187,6 +190,7 @@ def each_option(tokens=70, heads=4):
         "key_mask": {"key_mask": key_mask},
         "bool_mask": {"mask": noise(1, heads, tokens, tokens) > 0},
         "block_mask": {"mask": ringlet.BlockSparseMask(noise(2, heads, blocks, blocks) > 0, 64)},
+        "mask_mod": {"mask": FlexMask.random((2, 1), (1, heads), tokens, tokens)},
         "added_mask": {"mask": noise(2, 1, tokens, tokens)},
         "softcap": {"softcap": 1.5},
         "sinks": {"sinks": noise(heads), "causal": True},

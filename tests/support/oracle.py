@@ -74,7 +74,10 @@ def attention(
     visible = visibility(q.shape[1], k.shape[1], **geometry).to(q.device)
     if key_mask is not None:
         visible = visible & key_mask[:, None, None]
-    if hasattr(mask, "block_size"):
+    if hasattr(mask, "kinds"):  # A `FlexMask`: 0 is hidden, 1 is partial and 2 is full.
+        kinds = blocks_as_dense(mask.kinds, mask.block_size, q.shape[1], k.shape[1])
+        mask = ((kinds == 2) | ((kinds == 1) & mask.table)).to(q.device)
+    elif hasattr(mask, "block_size"):
         mask = blocks_as_dense(mask.keep, mask.block_size, q.shape[1], k.shape[1])
     if mask is not None and mask.dtype == torch.bool:
         visible = visible & mask

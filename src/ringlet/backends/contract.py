@@ -27,6 +27,8 @@ FEATURES = {
     "quantize": "quantize=True on one device",
 }
 
+REPORT = "please report it, with the output of `ringlet info`"  # when a kernel of ours is wrong
+
 Gradients = tuple[Tensor, Tensor, Tensor]
 Launcher = Callable[[Tensor, Tensor, Tensor, Call], tuple[Tensor, Tensor]]
 HeadsFirstLauncher = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -13,6 +13,7 @@ from ..kernels.common.call import Call
 from ..masks.band import Block
 from .contract import (
     FEATURES,
+    REPORT,
     Gradients,
     HeadsFirstLauncher,
     Launcher,
@@ -55,7 +56,15 @@ class Hopper(MergingBackend):
         for size in (problem.head_size, problem.value_size):
             if size % 8 or size > 256:
                 return f"it takes head sizes that are multiples of 8 up to 256, not {size}"
-        return None if _host().TESTED_ON_GPU else probe(self, problem, _ADVICE)
+        return self._why_probe_fails(problem)
+
+    def _why_probe_fails(
+        self, problem: Problem, eight_bit: torch.dtype | None = None
+    ) -> str | None:
+        if not _host().TESTED_ON_GPU:
+            return probe(self, problem, _ADVICE, eight_bit)
+        # No GPU has run the kernels for partial blocks yet.
+        return probe(self, problem, REPORT, eight_bit) if "mask_mod" in problem.features else None
 
     def reads(self, dtype: torch.dtype, problem: Problem) -> bool:
         if problem.additive_mask:
@@ -65,7 +74,7 @@ class Hopper(MergingBackend):
             fits = simple and max(problem.head_size, problem.value_size) <= 128
         else:
             fits = problem.head_size % 16 == 0
-        return fits and (_host().TESTED_ON_GPU or not probe(self, problem, _ADVICE, dtype))
+        return fits and not self._why_probe_fails(problem, dtype)
 
     def accepts(self, block: Block) -> bool:
         return True

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..common.triton_setup import install_advice, why_no_driver
 from ..kernels.common.call import Call
 from ..masks.band import Block
-from .contract import FEATURES, Backend, Gradients, is_rocm, why_no_gpu, why_not_gpu
+from .contract import FEATURES, REPORT, Backend, Gradients, is_rocm, why_no_gpu, why_not_gpu
 from .probe import probe_with_lse
 from .problem import Problem
 
@@ -41,9 +41,10 @@ class Portable(Backend):
     def why_it_fails(self, problem: Problem) -> str | None:
         if _launcher().INTERPRETED:
             return None
-        if not is_rocm() and torch.cuda.get_device_capability(problem.device) == (9, 0):
-            return None  # The tests have run there.
-        return probe_with_lse(self, problem, "please report it, with the output of `ringlet info`")
+        is_hopper = not is_rocm() and torch.cuda.get_device_capability(problem.device) == (9, 0)
+        if is_hopper and "mask_mod" not in problem.features:
+            return None  # The tests have run there, except those of partial blocks.
+        return probe_with_lse(self, problem, REPORT)
 
     def accepts(self, block: Block) -> bool:
         return True

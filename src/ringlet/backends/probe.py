@@ -18,7 +18,7 @@ from .. import quantization
 from ..common.memory import is_capturing
 from ..kernels.common.call import Call, Descales
 from ..kernels.common.dropout import Dropout
-from ..masks.block_sparse import BlockSparseMask
+from ..masks.block_sparse import BlockSparseMask, PartialBlocks
 from ..masks.varlen import Packing
 from ..quantization import FP8
 from .contract import FEATURES, Backend, MergingBackend
@@ -187,10 +187,21 @@ class _Probe:
             key_mask=shown[None] if "key_mask" in wanted else None,
             mask=mask,
             block_mask=BlockSparseMask(keep, 64) if "block_mask" in wanted else None,
+            partial_blocks=_partial_blocks(keep, sample.heads) if "mask_mod" in wanted else None,
             packing=Packing(cuts, cuts, left, right) if "packed" in wanted else None,
             dropout=Dropout(keys.new_tensor([7]), 26) if "dropout" in wanted else None,
             deterministic="deterministic" in wanted,
         )
+
+
+def _partial_blocks(keep: Tensor, heads: int) -> PartialBlocks:
+    """Those of the diagonal and every fifth beside it. Each head has a pattern of its own."""
+    index = torch.arange(keep.shape[3], device=keep.device)
+    is_partial = (index - index[:, None]) % 5 == 0
+    places = is_partial.flatten().cumsum(0).view(keep.shape).sub_(1).where(is_partial, -1)
+    shape = int(is_partial.sum()), 1, heads, 64, 64
+    draws = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return PartialBlocks(places.int(), (draws < 0.7).to(keep.device))
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..common.memory import broadcast_part, part, wide
 from ..kernels.common.call import Call
 from ..masks.band import Block
-from ..masks.block_sparse import kept_blocks, kept_tokens
+from ..masks.block_sparse import kept_blocks, kept_tokens, shown_pairs
 from .contract import FEATURES, Backend, Gradients
 
 _TILE = 512
@@ -155,6 +155,8 @@ class _Tiles:
             hidden.append(~part(call.key_mask, 1, block.keys)[:, None, None])
         if call.block_mask is not None:
             hidden.append(~kept_tokens(call.block_mask, *self._global(block)))
+        if call.partial_blocks is not None:
+            hidden.append(~shown_pairs(call.partial_blocks, *self._global(block)))
         if call.mask is not None and call.mask.dtype == torch.bool:
             hidden.append(~_mask_tile(call.mask, block))
         elif call.mask is not None:

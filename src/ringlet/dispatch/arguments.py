@@ -17,6 +17,7 @@ from ..execution.inputs import Inputs, Options
 from ..masks.block_sparse import BlockSparseMask
 from ..parallel.sharding import Sharding
 from ..quantization import FP8
+from . import flex_mask
 from .default_backend import backend_of_block, default_backend, defaults, histories
 
 _DIMENSIONS = {"bshd": 4, "bhsd": 4, "sbhd": 4, "thd": 3}
@@ -198,9 +199,30 @@ def as_inputs(given: Inputs, settings: Settings) -> Inputs:
     return Inputs(q, k, v, mask, sinks, key_mask, cu_q, cu_k, *descales, seed, keep, *given[13:])
 
 
-def split_mask(mask: Any) -> tuple[Any, Tensor | None, tuple[int, ...]]:
-    """The argument `mask`, as `Inputs.mask`, `Inputs.keep` and `Settings.block_size`."""
-    return (None, mask.keep, mask.sizes) if isinstance(mask, BlockSparseMask) else (mask, None, ())
+def split_mask(
+    given: Inputs, layout: str, sharding: Any, is_traced: bool
+) -> tuple[Inputs, tuple[int, ...]]:
+    """Move a block mask from `mask` to its own fields. The second result is its block size."""
+    mask: Any = given.mask
+    partial = None
+    if flex_mask.is_flex_mask(mask):
+        scores = _scores(given, layout, sharding)
+        mask, partial = flex_mask.convert(mask, scores, given.q.device, is_traced)
+    if not isinstance(mask, BlockSparseMask):
+        return given, ()
+    return Inputs(*given[:3], None, *given[4:12], mask.keep, *(partial or ())), mask.sizes
+
+
+def _scores(given: Inputs, layout: str, sharding: Any) -> flex_mask.Scores:
+    """The unsharded [batch, heads, queries, keys], of arguments that haven't been checked yet."""
+    _check_qkv(given.q, given.k, given.v, layout)
+    tokens = layout.index("t" if layout == "thd" else "s")
+    lengths = given.q.shape[tokens], given.k.shape[tokens]
+    if sharding is not None:
+        shards = _sharding(sharding)
+        lengths = sum(shards[3]), sum(shards[5])
+    batch = 1 if layout == "thd" else given.q.shape[layout.index("b")]
+    return batch, given.q.shape[layout.index("h")], *lengths
 
 
 def autocast(given: Inputs) -> Inputs:
@@ -224,7 +246,7 @@ def _check_qkv(q: Any, k: Any, v: Any, layout: str) -> None:
 def _check_others(others: tuple[Any, ...]) -> None:
     for name, x in zip(Inputs._fields[3:], others, strict=True):
         if x is not None and not isinstance(x, Tensor):
-            other = " or a ringlet.BlockSparseMask" if name == "mask" else ""
+            other = ", a ringlet.BlockSparseMask or a BlockMask" if name == "mask" else ""
             raise TypeError(f"{name} is a {type(x).__name__}. Pass a tensor{other}.")
         if x is not None:
             _check_is_dense(name, x)

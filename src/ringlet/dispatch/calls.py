@@ -1,7 +1,7 @@
 """The public calls."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from .autograd import EagerAttention
 from .custom_ops import is_traced
 from .prepared import find_prepared_call, forget_prepared_calls, prepare
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 
 def attention(
     q: Tensor,
@@ -34,7 +37,7 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     key_mask: Tensor | None = None,
-    mask: Tensor | BlockSparseMask | None = None,
+    mask: "Tensor | BlockSparseMask | BlockMask | None" = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -64,7 +67,7 @@ def attention(
         window: The (left, right) keys that a query sees beside its own. None or -1 is open.
         key_mask: bool [batch, keys], True where visible.
         mask: bool (True where visible) or additive; broadcasts to [batch, heads, queries, keys].
-            Or a `BlockSparseMask`, whose hidden blocks cost no time.
+            Or a `BlockSparseMask` or FlexAttention's `BlockMask`, whose hidden blocks cost no time.
         cu_seqlens_q, cu_seqlens_k: The running totals of packed lengths, from 0. Those of the keys
             default to the queries'. Tokens past the last total are padding.
         max_seqlen_q, max_seqlen_k: Hints. The result never depends on them.
@@ -89,11 +92,17 @@ def attention(
     Returns:
         The output, or (output, LSE). A query that sees no key has output 0 and LSE -inf.
     """
-    dense, keep, block_size = (None, None, ()) if mask is None else split_mask(mask)
     given = Inputs(
-        q, k, v, dense, sinks, key_mask, cu_seqlens_q, cu_seqlens_k,
-        q_descale, k_descale, v_descale, seed, keep,
+        q, k, v, mask, sinks, key_mask, cu_seqlens_q, cu_seqlens_k,  # type: ignore[arg-type]
+        q_descale, k_descale, v_descale, seed,
     )  # fmt: skip
+    block_size: tuple[int, ...] = ()
+    if mask is not None and not isinstance(mask, Tensor):
+        try:
+            given, block_size = split_mask(given, layout, sharding, is_traced())
+        except Exception as error:
+            _tell_peers(sharding, error)
+            raise
     settings = (
         layout, scale, bool(causal), tuple(window) if type(window) is list else window, softcap,
         dropout_p, quantize, bool(deterministic), bool(return_lse), backend,
@@ -173,9 +182,9 @@ def normalize(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Inputs, 
     bound = inspect.signature(attention).bind(q, k, v, **options)
     bound.apply_defaults()
     named = bound.arguments
-    named["mask"], named["keep"], named["block_size"] = split_mask(named["mask"])
     hinted = not named["max_seqlen_q"] is named["max_seqlen_k"] is None
     given = autocast(Inputs._make(named.get(name) for name in Inputs._fields))
+    given, named["block_size"] = split_mask(given, named["layout"], named["sharding"], is_traced())
     settings = Settings(
         **{x: named[x] for x in Settings._fields if x in named}, has_max_seqlen=hinted
     )

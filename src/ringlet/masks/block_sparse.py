@@ -40,7 +40,7 @@ class BlockSparseMask:
 
 
 class PartialBlocks(NamedTuple):
-    """The kept blocks of a block mask that hide some of their pairs."""
+    """The kept blocks of a block mask that hide some of their pairs. No two share a place."""
 
     places: Tensor  # int32, shaped like `keep`: a block's place in `blocks`, or -1
     blocks: Tensor  # bool [count, 1 or batch, 1 or heads, queries in a block, keys in a block]
@@ -63,6 +63,19 @@ def kept_tokens(mask: BlockSparseMask, queries: range, keys: range) -> Tensor:
             positions = torch.arange(tokens.start, tokens.stop, device=keep.device)
             keep = keep.index_select(dim, positions // size)
     return keep
+
+
+def shown_pairs(partial: PartialBlocks, queries: range, keys: range) -> Tensor:
+    """A dense mask of these global positions, which is True outside the partial blocks."""
+    places, blocks = partial
+    _, batch, heads, height, width = blocks.shape
+    b, h, i, j = (
+        torch.arange(run.start, run.stop, device=blocks.device)
+        for run in (range(batch), range(heads), queries, keys)
+    )
+    place = places.index_select(2, i // height).index_select(3, j // width)
+    inside = b[:, None, None, None], h[:, None, None], i[:, None] % height, j % width
+    return blocks[(place.clamp(min=0), *inside)] | (place < 0)
 
 
 def _rebuild(tensors: Any, block_size: Any) -> BlockSparseMask:

@@ -13,6 +13,7 @@ So the pattern's nine bits describe it, and a partial tile of a block mask reads
 
 A dense mask is first reduced to each tile's state. For `hopper` it is also packed into bits, as one
 word for each thread and row. Nothing is read on the host, so a mask may change inside a CUDA graph.
+The tiles that a `mask_mod` decides get bits of their own: see Note [Partial blocks].
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from torch import Tensor
 from ...common.errors import UnsupportedError
 from ...masks import block_sparse
 from .call import Call
+from .mask_bits import pack_partial_tiles, span, to_words
 from .sizes import Sizes
 
 FULL_COUNT, COUNT, FIRST_ENTRY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -32,6 +34,7 @@ PARTIAL, PATTERN_SHIFT, INDEX_SHIFT = tl.constexpr(1), tl.constexpr(1), tl.const
 CELL = tl.constexpr(block_sparse.CELL)
 _SEES_SOME, _MISSES_SOME = tl.constexpr(1), tl.constexpr(2)  # a tile's state
 _FAR, _AT_ONCE = tl.constexpr(2**30), tl.constexpr(128)
+_PAIRS_AT_ONCE = 4096  # Each has two addresses, which must fit in registers.
 
 
 class TileLists(NamedTuple):
@@ -39,6 +42,18 @@ class TileLists(NamedTuple):
     strides: Any  # of the batch, the head and the tile of rows
     bits: Any  # four words for each row and tile of columns
     bit_strides: Any  # of the batch, the head, the tile of columns and the row
+
+
+class TileListsWithSlots(NamedTuple):
+    """For a call with partial blocks. Other calls' kernels don't get the last three arguments."""
+
+    entries: Any
+    strides: Any
+    bits: Any
+    bit_strides: Any
+    slots: Any  # laid out like `entries`
+    slot_bits: Any  # four words for each row of a slot's tile
+    slot_strides: Any  # of the slot, the batch and the head
 
 
 class Tiles(NamedTuple):
@@ -56,6 +71,8 @@ def is_listed(call: Call) -> bool:
 
 
 def differs_by_head(call: Call) -> bool:
+    if call.partial_blocks is not None and call.partial_blocks.blocks.shape[2] > 1:
+        return True
     mask = call.mask if call.block_mask is None else call.block_mask.keep
     return mask is not None and is_listed(call) and mask.shape[1] > 1
 
@@ -66,7 +83,7 @@ def _has_bool_mask(call: Call) -> bool:
 
 def tile_lists(
     call: Call, sizes: Sizes, tiles: Tiles, bounds: Any, wants_bits: bool, fills: bool = True
-) -> TileLists:
+) -> TileLists | TileListsWithSlots:
     """`bounds` are those of packed sequences, from the block's corner, or None.
 
     Without `fills`, nothing is launched, which is enough to compile a kernel for.
@@ -90,7 +107,9 @@ def tile_lists(
             "which is more than one call can list. Attend with fewer heads at a time."
         )
     entries = given[0].new_empty((batch, heads, row_tiles, length), dtype=torch.int32)
-    states, bits = None, None
+    states, bits, slots = None, None, _NO_SLOTS
+    if call.partial_blocks is not None:
+        slots = _slots_for(call.partial_blocks, entries, sizes, tiles)
     if fills:
         with torch.cuda.device(entries.get_device()):
             if dense is not None or of_columns is not None:
@@ -101,10 +120,55 @@ def tile_lists(
                 *(of_rows, *_strides(of_rows, 2), bounds),
                 *(sizes.rows, sizes.columns, sizes.lo, sizes.hi),
                 *(sizes.first_row, sizes.first_column, tiles.row_skew, tiles.column_skew),
-                *(tiles.rows, tiles.columns),
+                *(slots.places, *_strides(slots.places, 4), slots.of_entries, slots.owners),
+                *(*slots.spans, tiles.rows, tiles.columns),
             )
-    bit_strides = _strides(bits, 5)[:4]
-    return TileLists(entries, _strides(entries, 4)[:3], 0 if bits is None else bits, bit_strides)
+            if slots is not _NO_SLOTS:
+                _fill_slots(slots, (heads, row_tiles, column_tiles), sizes, tiles)
+    lists = entries, _strides(entries, 4)[:3], 0 if bits is None else bits, _strides(bits, 5)[:4]
+    if slots is _NO_SLOTS:
+        return TileLists(*lists)
+    return TileListsWithSlots(*lists, slots.of_entries, slots.bits, _strides(slots.bits, 5)[:3])
+
+
+class _Slots(NamedTuple):
+    """See Note [Partial blocks]."""
+
+    places: Any = None  # These two are `PartialBlocks`, by rows and columns.
+    blocks: Any = None
+    spans: tuple[int, int] = (1, 1)
+    of_entries: Any = None
+    owners: Any = None  # A tile is numbered through all the lists.
+    bits: Any = None
+
+
+_NO_SLOTS = _Slots()
+
+
+def _slots_for(
+    partial: block_sparse.PartialBlocks, entries: Tensor, sizes: Sizes, tiles: Tiles
+) -> _Slots:
+    places, blocks = (x.mT for x in partial) if tiles.by_keys else partial
+    count, batch, heads, height, width = blocks.shape
+    spans = (
+        span(height, tiles.rows, sizes.first_row - tiles.row_skew),
+        span(width, tiles.columns, sizes.first_column - tiles.column_skew),
+    )
+    owners = entries.new_full((count * spans[0] * spans[1],), -1)
+    bits = entries.new_empty((len(owners), batch, heads, tiles.rows, 4))
+    return _Slots(places, blocks, spans, torch.empty_like(entries), owners, bits)
+
+
+def _fill_slots(slots: _Slots, counts: tuple[int, int, int], sizes: Sizes, tiles: Tiles) -> None:
+    places, blocks, bits = slots.places, slots.blocks, slots.bits
+    pack_partial_tiles[bits.shape[:3].numel(),](
+        *(bits, *bits.shape[1:3], slots.owners, *counts),
+        *(places, *_strides(places, 4), blocks, *_strides(blocks, 5), *blocks.shape[3:]),
+        *(sizes.rows, sizes.columns, sizes.first_row, sizes.first_column),
+        *(tiles.row_skew, tiles.column_skew, tiles.rows, tiles.columns),
+        min(tiles.rows, _PAIRS_AT_ONCE // tiles.columns),
+        num_warps=8,
+    )
 
 
 def _transposed(mask: Tensor | None) -> Tensor | None:
@@ -178,10 +242,8 @@ def pack_mask(
         shown &= tl.load(key_mask, real_column, 0) != 0
     sees, misses = tl.max(shown.to(tl.int32)), tl.max((inside & ~shown).to(tl.int32))
     tl.store(states + program, (sees * _SEES_SOME + misses * _MISSES_SOME).to(tl.uint8))
-    if bits is not None:  # Of each 8 columns, a row's four threads hold two each.
-        index = tl.arange(0, COLUMNS)[None, :]
-        placed = shown.to(tl.int32) << (index // 8 * 2 + index % 2)
-        words = tl.sum(tl.sum(placed.reshape(ROWS, COLUMNS // 8, 4, 2), 3), 1)
+    if bits is not None:
+        words = to_words(shown, ROWS, COLUMNS)
         bits += ((head * column_tiles + column_tile) * rows + row) * 4 + tl.arange(0, 4)[None, :]
         tl.store(bits, words, real_row)
 
@@ -196,7 +258,8 @@ def _cell(corner: tl.tensor, stop: tl.tensor, cells: tl.tensor, NUMBER: tl.const
 _LIST_INTEGERS = """
     length heads row_tiles column_tiles state_batch state_head state_row state_column keep_batch
     keep_head keep_row keep_column row_cells column_cells mask_batch mask_row rows columns lo hi
-    first_row first_column row_skew column_skew
+    first_row first_column row_skew column_skew place_batch place_head place_row place_column
+    row_span column_span
 """.split()  # noqa: SIM905
 
 
@@ -231,6 +294,15 @@ def list_tiles(
     first_column: tl.int32,
     row_skew: tl.int32,
     column_skew: tl.int32,
+    places: tl.tensor,
+    place_batch: tl.int64,
+    place_head: tl.int64,
+    place_row: tl.int64,
+    place_column: tl.int64,
+    slots: tl.tensor,
+    owners: tl.tensor,
+    row_span: tl.int32,
+    column_span: tl.int32,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -238,6 +310,9 @@ def list_tiles(
     program = tl.program_id(0)
     entries += program.to(tl.int64) * length
     batch, head = program // (row_tiles * heads), program // row_tiles % heads
+    if places is not None:
+        slots += program.to(tl.int64) * length
+        places += batch.to(tl.int64) * place_batch + head.to(tl.int64) * place_head
     top = program % row_tiles * ROWS - row_skew
     row = top + tl.arange(0, ROWS)
     real = (row >= 0) & (row < rows)
@@ -259,6 +334,7 @@ def list_tiles(
             left = tile * COLUMNS - column_skew
             sees, misses = tile < stop_tile, (left < inner_begin) | (left + COLUMNS > inner_end)
             pattern = tl.zeros_like(tile)
+            first_place = pattern - 1
             if states is not None:
                 place = batch * state_batch + head * state_head + program % row_tiles * state_row
                 state = tl.load(states + place + tile * state_column, sees, 0).to(tl.int32)
@@ -274,9 +350,22 @@ def list_tiles(
                     kept = tl.load(keep + offsets, touched, 0) != 0
                     pattern |= kept.to(tl.int32) << bit
                     misses |= touched & ~kept
+                    if places is not None:
+                        offsets = i * place_row + j * place_column
+                        wanted = touched & (first_place < 0)
+                        first_place = tl.load(places + offsets, wanted, first_place)
                 sees &= pattern != 0
+            if places is not None:
+                misses |= first_place >= 0
             chosen = (sees & (misses.to(tl.int32) == is_partial)).to(tl.int32)
             entry = tile << INDEX_SHIFT | pattern << PATTERN_SHIFT | is_partial * PARTIAL
-            tl.store(entries + FIRST_ENTRY + count + tl.cumsum(chosen, 0) - 1, entry, chosen != 0)
+            position = FIRST_ENTRY + count + tl.cumsum(chosen, 0) - 1
+            tl.store(entries + position, entry, chosen != 0)
+            if places is not None:
+                slot = first_place * row_span + program % row_tiles % row_span
+                slot = tl.where(first_place < 0, -1, slot * column_span + tile % column_span)
+                tl.store(slots + position, slot, chosen != 0)
+                # Lists that differ only by the key mask share slots, and any may be the owner.
+                tl.store(owners + slot, program * column_tiles + tile, (chosen != 0) & (slot >= 0))
             count += tl.sum(chosen, 0)
         tl.store(entries + tl.where(is_partial == 0, FULL_COUNT, COUNT), count)

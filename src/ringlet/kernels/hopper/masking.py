@@ -60,6 +60,21 @@ def _packed_bits(
 
 
 @gluon.jit
+def _in_slot(
+    extras: Extras, block_range: BlockRange, step: gl.tensor, rows: gl.tensor, lanes: gl.tensor
+) -> gl.tensor:
+    """The pairs that partial blocks don't hide. See Note [Partial blocks]."""
+    slot, strides = (
+        gl.load(extras.lists.slots + (block_range.start + step)),
+        extras.lists.slot_strides,
+    )
+    tile = block_range.batch.to(gl.int64) * strides[1] + block_range.head.to(gl.int64) * strides[2]
+    tile += gl.maximum(slot, 0).to(gl.int64) * strides[0]
+    words = gl.load(extras.lists.slot_bits + tile + ((rows - block_range.top) * 4 + lanes))
+    return words | (slot >> 31)  # A tile without a slot has -1.
+
+
+@gluon.jit
 def hide(
     scores: gl.tensor,
     sizes: Sizes,
@@ -90,6 +105,8 @@ def hide(
             visible &= _in_kept_cells(entry, sizes, block_range.top, rows, left, lanes)
         if reads_bits(V):
             visible &= _packed_bits(entry, sizes, extras, block_range, rows, lanes)
+        if V.mask_mod:
+            visible &= _in_slot(extras, block_range, step, rows, lanes)
     elif lists_runs(V):
         visible &= gl.load(run_record(extras, block_range, step) + lanes)
     bit = 1 << along(1, V.columns // 8, LAYOUT) * 2 + along(3, 2, LAYOUT)

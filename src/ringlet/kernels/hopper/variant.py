@@ -30,6 +30,7 @@ class Variant:
     key_mask: bool = False
     bool_mask: bool = False
     block_mask: bool = False
+    mask_mod: bool = False  # the block mask has partial blocks
     bias: str = ""  # "full", or "shared" by all queries
     bias_grad: str = ""  # the same
     softcap: bool = False

@@ -120,6 +120,7 @@ def arguments(
         key_mask=call.key_mask is not None,
         bool_mask=call.mask is not None and call.mask.dtype == torch.bool,
         block_mask=call.block_mask is not None,
+        mask_mod=call.partial_blocks is not None,
         added_mask=call.mask is not None and call.mask.dtype != torch.bool,
         mask_grad=call.mask_grad is not None,
         mask_grad_shared=call.mask_grad is not None and call.mask_grad.shape[2] == 1,

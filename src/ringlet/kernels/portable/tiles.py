@@ -18,6 +18,7 @@ import triton.language as tl
 
 from ..common import tile_lists
 from ..common.dropout import PATCH_SPAN, ROUNDS
+from ..common.mask_bits import from_words
 from ..common.sizes import Sizes
 from ..common.softcap import tanh
 
@@ -39,6 +40,7 @@ class Variant:
     key_mask: bool
     bool_mask: bool
     block_mask: bool
+    mask_mod: bool  # the block mask has partial blocks
     added_mask: bool
     mask_grad: bool
     mask_grad_shared: bool  # by all rows
@@ -170,10 +172,10 @@ def find_list(
     """Where this tile's list is, and how to place its entries. Without a list, stand-ins."""
     if V.bool_mask or V.block_mask:
         entries, strides = extras.lists.entries, extras.lists.strides
-        entries += batch * strides[0] + head * strides[1] + tl.cdiv(top, V.rows) * strides[2]
-        return entries, _skew(sizes.first_column, V), sizes.first_row, sizes.first_column
+        own = batch * strides[0] + head * strides[1] + tl.cdiv(top, V.rows) * strides[2]
+        return entries + own, _skew(sizes.first_column, V), sizes.first_row, sizes.first_column, own
     else:
-        return 0, 0, 0, 0
+        return 0, 0, 0, 0, 0
 
 
 @triton.jit
@@ -201,6 +203,8 @@ def next_columns(
 ) -> tuple:
     """The first column of an edge or interior tile, which columns to load, and its kept cells.
 
+    With partial blocks, the tile's slot follows its cells.
+
     Padding may hold NaN, and a weight of 0 wouldn't hide that, so it is loaded as zeros.
     """
     cells = (0, 0, 0)
@@ -209,6 +213,9 @@ def next_columns(
         entry = tl.load(listed[0] + tile_lists.FIRST_ENTRY + skipped + index)
         left = (entry >> tile_lists.INDEX_SHIFT) * V.columns - listed[1]
         cells = (entry >> tile_lists.PATTERN_SHIFT, listed[2] + block_range.top, listed[3] + left)
+        if V.mask_mod and EDGE:
+            slots = extras.lists.slots + listed[4]
+            cells += (tl.load(slots + tile_lists.FIRST_ENTRY + skipped + index),)
     elif EDGE:
         left = block_range.edge_begin + index * V.columns
         left += tl.where(
@@ -230,10 +237,21 @@ def next_columns(
 
 @triton.jit
 def _in_kept_cells(cells: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    pattern, top, left = cells
+    pattern, top, left = cells[0], cells[1], cells[2]
     rows = (top % tile_lists.CELL + tl.arange(0, V.rows)) // tile_lists.CELL
     columns = (left % tile_lists.CELL + tl.arange(0, V.columns)) // tile_lists.CELL
     return pattern >> (3 * rows[:, None] + columns[None, :]) & 1 != 0
+
+
+@triton.jit
+def _in_slot(
+    extras: Extras, batch: tl.tensor, head: tl.tensor, slot: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """The pairs that partial blocks don't hide. See Note [Partial blocks]."""
+    bits, strides = extras.lists.slot_bits, extras.lists.slot_strides
+    bits += slot.to(tl.int64) * strides[0] + batch * strides[1] + head * strides[2]
+    offsets = tl.arange(0, V.rows)[:, None] * 4 + tl.arange(0, 4)[None, :]
+    return from_words(tl.load(bits + offsets, slot >= 0, -1), V.rows, V.columns)
 
 
 @triton.jit
@@ -356,6 +374,8 @@ def scores_of(
             visible = visible & wanted[None, :]
         if V.block_mask:
             visible = visible & _in_kept_cells(cells, V)
+        if V.mask_mod:
+            visible = visible & _in_slot(extras, batch, head, cells[3], V)
         scores = tl.where(visible, scores, float("-inf"))
     return scores, slope
 

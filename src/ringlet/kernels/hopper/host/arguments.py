@@ -46,8 +46,8 @@ def option_flags(call: Call) -> dict[str, Any]:
     """The fields of a `Variant` that a call's options set."""
     of_bias = bias.flags_of(call)
     given = call.packing, call.key_mask, None if of_bias else call.mask, call.block_mask
-    names = "packed", "key_mask", "bool_mask", "block_mask", "softcap", "dropout"
-    values = zip(names, (*given, call.softcap, call.dropout), strict=True)
+    names = "packed", "key_mask", "bool_mask", "block_mask", "mask_mod", "softcap", "dropout"
+    values = zip(names, (*given, call.partial_blocks, call.softcap, call.dropout), strict=True)
     return {name: True for name, value in values if value is not None} | of_bias
 
 

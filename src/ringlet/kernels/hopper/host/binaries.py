@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...common.sizes import Sizes
-from ...common.tile_lists import TileLists
+from ...common.tile_lists import TileLists, TileListsWithSlots
 from .. import rowwise, tables
 from ..backward import hopper_attention_backward
 from ..forward import hopper_attention_forward
@@ -58,6 +58,8 @@ def _sizes_and_extras(variant: Variant) -> tuple[Sizes, Extras]:
     long = 2**32 + 1
     if lists_tiles.fn(variant):
         lists = TileLists(table, (_INT,) * 3, table, (long, long, _INT, _INT))
+    if variant.mask_mod:
+        lists = TileListsWithSlots(*lists, table, table, (_INT,) * 3)
     of_bias: Any = (_INT,) if variant.bias else ()
     if variant.bias_grad:
         of_bias += (_unaligned(torch.float32), *[long] * 4)
