@@ -18,7 +18,7 @@ HONOURED = {
     "reference": set(OPTIONS),
     "triton": set(OPTIONS),
     "hopper": set(OPTIONS),
-    "cpu": _CAUSAL | {"key_mask"},
+    "cpu": _CAUSAL | {"key_mask", "bool_mask", "block_mask"},
     "cudnn": _CAUSAL,
     "torch_flash": _CAUSAL | {"window"},
     "torch_efficient": _CAUSAL | {"value_size"},

@@ -3,33 +3,47 @@
 import torch
 from torch import Tensor
 
-from ..common.memory import conform_heads_first
+from ..common.memory import conform_heads_first, wide
 from ..kernels.common.call import Call
-from .contract import Backend, Gradients, HeadsFirstLauncher, heads_first, why_not_value_size
+from .bias import DENSE_MASKS, BiasBackend
+from .contract import Gradients, HeadsFirstLauncher, heads_first, why_not_value_size
+from .kept_keys import KeptKeys
 from .problem import Problem
 
 
-class Cpu(Backend):
+class Cpu(BiasBackend):
     name = "cpu"
     tested_on = "a CPU"
-    features = frozenset({"causal", "key_mask", "deterministic", "backward"})
+    features = DENSE_MASKS | {"causal", "block_mask", "deterministic", "backward"}
     has_autograd = True
+    most_bias = 2**22
+    overflows = False
 
     def why_not(self, problem: Problem) -> str | None:
         if problem.device.type != "cpu":
             return f"it needs tensors on the CPU, and q is on {problem.device}"
-        return why_not_value_size(problem)
+        return why_not_value_size(problem) or self.why_not_mask(problem)
+
+    def bias_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return wide(dtype)  # Beside fp64, the kernel accepts an fp32 bias too, and misreads it.
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        k, v, bias = _hide_keys(k, v, call)
+        if call.block_mask is None:
+            return super().forward(q, k, v, call)
+        return KeptKeys(self, q, k, v, call).forward()
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
+    ) -> Gradients:
+        if call.block_mask is None:
+            return super().backward(dout, q, k, v, out, lse, call)
+        return KeptKeys(self, q, k, v, call).backward(dout, out, lse)
+
+    def kernel_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         q, scale = _prescale(q, call)
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *_arguments(q, k, v), 0.0, call.causal, attn_mask=bias, scale=scale
+            *_arguments(q, k, v), 0.0, call.causal, attn_mask=call.mask, scale=scale
         )
-        if call.key_mask is not None:
-            # The kernel gives an empty row an LSE of 0, which a row with keys can have too.
-            seen = call.key_mask.cumsum(1) if call.causal else call.key_mask.sum(1, keepdim=True)
-            lse = lse.masked_fill(seen[:, None] == 0, -torch.inf)
         return out.transpose(1, 2), lse
 
     def heads_first_launcher(self, problem: Problem, call: Call) -> HeadsFirstLauncher:
@@ -43,13 +57,13 @@ class Cpu(Backend):
 
         return launch
 
-    def backward(
+    def kernel_backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
-        k, v, bias = _hide_keys(k, v, call)
         q, scale = _prescale(q, call)
+        saved = *_arguments(dout, q, k, v, out), lse
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *_arguments(dout, q, k, v, out), lse, 0.0, call.causal, attn_mask=bias, scale=scale
+            *saved, 0.0, call.causal, attn_mask=call.mask, scale=scale
         )
         dq, dk, dv = heads_first(*gradients)
         return dq.mul_(call.scale / scale), dk, dv
@@ -67,13 +81,3 @@ def _arguments(*tensors: Tensor) -> list[Tensor]:
 def _with_dense_rows(*tensors: Tensor) -> list[Tensor]:
     # With any other last stride, the kernel returns wrong numbers and no error.
     return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
-
-
-def _hide_keys(k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
-    if call.key_mask is None:
-        return k, v, None
-    hidden = ~call.key_mask
-    bias = k.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-    # Padding may hold NaN, which adding -inf wouldn't hide.
-    k, v = (x.masked_fill(hidden[:, :, None, None], 0) for x in (k, v))
-    return k, v, bias[:, None, None]
