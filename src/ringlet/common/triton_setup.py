@@ -2,7 +2,10 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import re
+
+import torch
 
 
 def install_advice() -> str:
@@ -10,6 +13,14 @@ def install_advice() -> str:
     required = importlib.metadata.requires("torch") or []
     pins = [line.split(";")[0].strip() for line in required if re.match(r"triton\s*[=~]=", line)]
     return f"run `pip install '{pins[0] if pins else 'triton>=3.6'}'`"
+
+
+def runs_triton(device: torch.device, oldest: tuple[int, int] = (8, 0)) -> bool:
+    """Whether our small Triton kernels should stand in for plain PyTorch on this device."""
+    nvidia = device.type == "cuda" and torch.version.cuda and importlib.util.find_spec("triton")
+    return bool(
+        nvidia and torch.cuda.get_device_capability(device) >= oldest and not why_no_driver()
+    )
 
 
 @functools.cache

@@ -69,6 +69,11 @@ def _check_sparsity(given: dict[str, Kind], options: Options) -> None:
             f"{subject}, which can't be combined with mask. Leave one of them out, or hide keys "
             "with key_mask, causal, window or packing."
         )
+    if given["q"].dtype == FP8:
+        raise UnsupportedError(
+            f"{subject}, which can't be combined with {FP8} input. Pass 16-bit tensors with "
+            "quantize=True."
+        )
     if options.dropout_p:
         raise UnsupportedError(
             f"{subject} and dropout_p is {options.dropout_p}, but a summary has no single weights "

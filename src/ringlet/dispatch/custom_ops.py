@@ -55,7 +55,7 @@ def attend(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     """Even Ulysses packs and unpacks outside the op, where the compiler can fuse that."""
     (q, k, v, *others), groups = inputs, 0
     infers = options.mesh and not options.keeps_lse and q.dtype == k.dtype == v.dtype
-    if infers and torch.compiler.is_compiling():
+    if infers and not options.sparsity and torch.compiler.is_compiling():
         groups = head_groups(MESHES[options.mesh], [q.shape, k.shape, v.shape], q.dtype, options)
     if not groups:
         return _attention_op(*inputs, *options)

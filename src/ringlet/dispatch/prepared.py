@@ -19,8 +19,10 @@ from ..common.host_time import Memo, replaced
 from ..common.memory import is_capturing
 from ..execution.inputs import Inputs, Options
 from ..execution.plan import Plan, make_plan, shards_of
-from ..execution.precision import quantized_dtype
+from ..execution.precision import fewest_pairs, quantized_dtype
+from ..execution.sparse_speed import sparsity_gains
 from ..masks.band import Block, band
+from ..masks.router import BLOCK
 from ..parallel.mesh import MESHES
 from ..parallel.placement import count
 from ..parallel.sharding import shard_fault
@@ -128,6 +130,11 @@ class PreparedCall:
                 f"{whole[0]} and {whole[1]}. Make the shards with `sharding.split`."
             )
         check_other_shapes(shapes, (batch, heads, queries, keys), options.block_size)
+        if options.exact_tokens and options.exact_tokens[1] > max(queries, keys):
+            raise ValueError(
+                f"exact_tokens is {options.exact_tokens}, but there are {queries} queries and "
+                f"{keys} keys. Pass positions in the whole sequence."
+            )
 
         if not (batch and heads):
             visible = None
@@ -150,22 +157,40 @@ class PreparedCall:
             head_size=head_size,
             value_size=value_size,
         )
+        if options.sparsity and visible:
+            problem = self._as_sparse(problem, fewest_pairs(problem, visible, _sequences(inputs)))
         return problem, visible
+
+    def _as_sparse(self, dense: Problem, pairs: int) -> Problem:
+        """The router's mask is a block mask. `auto` leaves the call dense where that is faster."""
+        sparse = replaced(dense, features=dense.features | {"block_mask"}, needs_lse=True)
+        if self._backend_name != "auto":
+            return sparse
+        if not sparsity_gains(dense, pairs, self.options.sparsity):
+            _log_once("auto ignores sparsity in calls that are too small to gain by it")
+        elif (name := registry.choose("auto", sparse).name) == "reference":
+            _log_once(f"auto ignores sparsity on {dense.device}, where only {name} can skip blocks")
+        else:
+            return sparse
+        return dense
 
     def _make_plan(self, inputs: Inputs, shapes: Any) -> Plan:
         options, mesh, (problem, visible) = self.options, self._mesh, self.describe(inputs)
+        if options.sparsity and "block_mask" in problem.features:
+            options = options._replace(block_size=(BLOCK, BLOCK))
+        elif options.sparsity:
+            options = options._replace(sparsity=0.0)
         size_class = registry.size_class(self._backend_name, problem)
         known = self._backends.get(size_class)
-        sequences = None if inputs.cu_seqlens_q is None else len(inputs.cu_seqlens_q) - 1
         backend = known or self._choose(problem)
-        dtype = quantized_dtype(options, problem, visible, sequences, backend)
+        dtype = quantized_dtype(options, problem, visible, _sequences(inputs), backend)
         reads_8_bits = dtype is not None and backend.reads(dtype, problem)
         if mesh.size > 1 and (fault := self._shard_fault(problem, inputs)):
             raise fault
         given = self._given.keys()
         plan = make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
         if mesh.size > 1:
-            fields = self._common_fields(problem, inputs, dtype)
+            fields = self._common_fields(options, problem, inputs, dtype)
             operations = "attention", "the backward of attention"
             plan.headers = tuple(mesh.header({"operation": x, **fields}) for x in operations)
         # No kernel can be probed during a capture, so a choice made there may not be the best.
@@ -187,9 +212,11 @@ class PreparedCall:
         of_q, of_k = (count(side[mesh.rank]) for side in shards_of(self.options, problem, mesh))
         return shard_fault("q", q, of_q, mesh) or shard_fault("k", k, of_k, mesh)
 
-    def _common_fields(self, problem: Problem, inputs: Inputs, sent: Any) -> dict[str, Any]:
+    def _common_fields(
+        self, options: Options, problem: Problem, inputs: Inputs, sent: Any
+    ) -> dict[str, Any]:
         """What the ranks must agree on. With unlike GPUs, `auto` may give them unlike backends."""
-        fields = {**self.options._asdict(), **vars(problem)}
+        fields = {**options._asdict(), **vars(problem)}
         fields |= {"device": problem.device.type, "the 8-bit dtype": sent}
         for name, x in zip(Inputs._fields[3:], inputs[3:], strict=True):
             fields[name] = None if x is None else (list(x.shape), x.dtype)
@@ -201,6 +228,10 @@ class PreparedCall:
 _prepared = functools.lru_cache(maxsize=1024)(PreparedCall)
 
 
+def _sequences(inputs: Inputs) -> int | None:
+    return None if inputs.cu_seqlens_q is None else len(inputs.cu_seqlens_q) - 1
+
+
 def _most_open_keys(given: dict[str, Kind], options: Options, backend: str) -> tuple[float, float]:
     """Up to how many keys Note [Open key length] holds: with any queries, and with one."""
     if (
@@ -209,6 +240,7 @@ def _most_open_keys(given: dict[str, Kind], options: Options, backend: str) -> t
         or options.query_lengths
         or options.requires_grad
         or options.quantize
+        or options.sparsity
         or given["q"].dtype == FP8
         or not registry.is_built_in(backend)  # Another may want to judge each length.
     ):

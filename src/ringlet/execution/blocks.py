@@ -20,7 +20,10 @@ from .plan import BlockCall, Plan, block_call
 def calls_of(
     plan: Plan, step: int, inputs: Inputs, mask_grad: Tensor | None = None
 ) -> list[BlockCall]:
-    """The step's kernel calls, complete with this run's masks, packing and seed."""
+    """The step's kernel calls, complete with this run's masks, packing and seed.
+
+    The router's `keep` has only the plan's own heads, where a user's has them all.
+    """
     if not plan.has_tensor_options:
         return plan.calls[step]
     key_runs, heads = plan.schedule.steps[step].keys, plan.heads[plan.mesh.ulysses.rank]
@@ -38,7 +41,8 @@ def calls_of(
             fields["dropout"] = Dropout(inputs.seed, threshold_for(plan.options.dropout_p))
         if inputs.keep is not None:
             sizes: Any = plan.options.block_size
-            fields["block_mask"] = BlockSparseMask(broadcast_part(inputs.keep, 1, heads), sizes)
+            keep = inputs.keep if plan.options.sparsity else broadcast_part(inputs.keep, 1, heads)
+            fields["block_mask"] = BlockSparseMask(keep, sizes)
         if inputs.partial_index is not None and inputs.partial_blocks is not None:
             fields["partial_blocks"] = PartialBlocks(
                 broadcast_part(inputs.partial_index, 1, heads),
@@ -67,26 +71,31 @@ def _listed(plan: Plan, step: int, inputs: Inputs) -> list[BlockCall]:
     return [block_call(each, common) for each in list_blocks(keys_of)]
 
 
-def _packing_of(plan: Plan, step: int, block: BlockCall, inputs: Inputs) -> Packing | None:
+def whole_packing(plan: Plan, inputs: Inputs) -> Packing:
+    """The call's sequences and its band, in global positions."""
     problem, offsets = plan.problem, (inputs.cu_seqlens_q, inputs.cu_seqlens_k)
-    if offsets[0] is None and not block.is_table:
-        return None
     longest = problem.queries + problem.keys  # so that a window fits in int32
     left, right = (side and min(side, longest) for side in plan.options.reach)
     if offsets[0] is None or offsets[1] is None:
         # An unpacked band is one sequence. Its offsets are made on the device, for CUDA graphs.
         ends = torch.arange(2, device=problem.device, dtype=torch.int32)
         keys = problem.queries if plan.options.top_left else problem.keys
-        of_queries, of_keys = ends * problem.queries, ends * keys
-    else:
-        of_queries, of_keys = offsets[0], offsets[1]
+        return Packing(ends * problem.queries, ends * keys, left, right)
+    return Packing(offsets[0], offsets[1], left, right)
+
+
+def _packing_of(plan: Plan, step: int, block: BlockCall, inputs: Inputs) -> Packing | None:
+    if inputs.cu_seqlens_q is None and not block.is_table:
+        return None
+    whole, call = whole_packing(plan, inputs), block.call
     if block.is_table:
-        runs = plan.schedule.query_pool.runs, plan.schedule.steps[step].keys
-        return Packing(of_queries, of_keys, left, right, *runs)
-    if problem.packed_alike:  # The band is then the block's too: a side that hides nothing is open.
-        left = None if block.call.lo is None else left
-        right = None if block.call.hi is None else right
-    return Packing(of_queries, of_keys, left, right)
+        query_runs, key_runs = plan.schedule.query_pool.runs, plan.schedule.steps[step].keys
+        return replaced(whole, query_runs=query_runs, key_runs=key_runs)
+    if not plan.problem.packed_alike:
+        return whole
+    # The band is then the block's too: a side that hides nothing is open.
+    left, right = None if call.lo is None else whole.left, None if call.hi is None else whole.right
+    return replaced(whole, left=left, right=right)
 
 
 def forward(

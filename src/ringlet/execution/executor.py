@@ -1,6 +1,6 @@
 """The one forward and backward, for every backend and strategy.
 
-    quantize  ->  scatter heads (Ulysses)  ->  each step (ring): compute, merge  ->  gather heads
+    quantize, route -> scatter heads (Ulysses) -> each step (ring): compute, merge -> gather heads
 
 A stage that the plan doesn't need does nothing.
 """
@@ -23,6 +23,7 @@ from .lse_gradient import backward_through_lse
 from .lse_merge import Merge, Sum
 from .plan import Plan
 from .quantized import Dequantizer, quantize_qkv
+from .routing import Routing, add_summaries, route
 
 
 def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
@@ -37,9 +38,12 @@ def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
 def _forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     if plan.has_tensor_options:
         inputs = _with_common_seed(plan, inputs)
-    q, k, v = inputs[:3] if plan.quantized_dtype is None else quantize_qkv(plan, inputs)
+    q, k, v, centre = inputs[0], inputs[1], inputs[2], None
+    if plan.quantized_dtype is not None:
+        q, k, v, centre = quantize_qkv(plan, inputs)
+    routing = route(plan, inputs, centre) if plan.options.sparsity else None
     attend = _attend if plan.mesh.ulysses.size == 1 else _attend_under_ulysses
-    out, lse = attend(plan, inputs, q, k, v)
+    out, lse = attend(plan, inputs, routing, q, k, v)
     if not plan.results_conform:
         out = conform(out, plan.options.memory_order, plan.out_dtype)
         lse = lse.to(wide(out.dtype)).contiguous() if plan.keeps_lse else lse
@@ -53,15 +57,22 @@ def forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Ten
 
 
 def _forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Tensor]:
-    return _attend_by_groups(plan, _with_common_seed(plan, inputs), packed)[0]
+    return _attend_by_groups(plan, _with_common_seed(plan, inputs), None, packed)[0]
 
 
-def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(
+    plan: Plan, inputs: Inputs, routing: Routing | None, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
     """Attention on this rank's heads, over the keys of its whole ring."""
+    if routing:
+        inputs = inputs._replace(keep=routing.keep)
     if plan.launcher:
         [only] = blocks.calls_of(plan, 0, inputs) if plan.has_tensor_options else plan.calls[0]
         try:
-            return plan.launcher(q, k, v, only.call)
+            results = plan.launcher(q, k, v, only.call)
+            if routing:
+                add_summaries(plan, routing, q, *results)
+            return results
         except Exception as error:
             put_off(plan.mesh, error)
             return _no_results(plan, q)
@@ -79,6 +90,11 @@ def _attend(plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> tupl
                 except Exception as error:
                     put_off(plan.mesh, error)
     out, lse = merge.result()
+    if routing:
+        try:
+            add_summaries(plan, routing, q, out, lse)
+        except Exception as error:
+            put_off(plan.mesh, error)
     if plan.mesh.failure:
         return out.fill_(torch.nan), lse
     return out, lse if offsets is None else lse.add_(offsets)
@@ -90,16 +106,16 @@ def _no_results(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _attend_under_ulysses(
-    plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor
+    plan: Plan, inputs: Inputs, routing: Routing | None, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Any]:
     keeps_lse = plan.keeps_lse
     if plan.head_groups:
         packed = even_ulysses.pack([q, k, v], plan.mesh.ulysses.size, len(plan.head_groups))
-        received, lse_by_group = _attend_by_groups(plan, inputs, packed)
+        received, lse_by_group = _attend_by_groups(plan, inputs, routing, packed)
         out = even_ulysses.unpack(received, v.shape[3], plan.options.memory_order)
         lse: Any = torch.cat(lse_by_group, 1) if keeps_lse else None
     else:
-        out, lse = _attend(plan, inputs, *_scatter(plan, [q], [k, v]))
+        out, lse = _attend(plan, inputs, routing, *_scatter(plan, [q], [k, v]))
         [out] = _gather(plan, [out], [], plan.out_dtype)
     if not keeps_lse:
         return out, None
@@ -107,7 +123,7 @@ def _attend_under_ulysses(
 
 
 def _attend_by_groups(
-    plan: Plan, inputs: Inputs, packed: list[Tensor]
+    plan: Plan, inputs: Inputs, routing: Routing | None, packed: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Each group's output as it arrives, and its LSE before any exchange."""
     problem, first, lse_by_group = plan.problem, plan.head_groups[0], []
@@ -116,7 +132,8 @@ def _attend_by_groups(
     shapes.append((kv_heads, problem.value_size))
 
     def attend(group: int, qkv: list[Tensor]) -> Tensor:
-        out, lse = _attend(plan.head_groups[group], inputs, *qkv)
+        own = plan.head_groups[group]
+        out, lse = _attend(own, inputs, routing and routing.of_heads(own), *qkv)
         lse_by_group.append(lse)
         return out
 

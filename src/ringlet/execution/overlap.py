@@ -33,9 +33,11 @@ def spare_sms_in_ulysses(ranks: int, shapes: Shapes, dtype: torch.dtype, options
     return spare_for(size, seconds)
 
 
-def spare_sms_in_ring(problem: Problem, schedule: Schedule, heads: int, kv_heads: int) -> int:
+def spare_sms_in_ring(
+    problem: Problem, schedule: Schedule, heads: int, kv_heads: int, sparsity: float
+) -> int:
     """`heads` and `kv_heads` are this rank's."""
-    pairs = sum(each.block.area for step in schedule.steps for each in step.blocks)
+    pairs = sum(each.block.area for step in schedule.steps for each in step.blocks) * (1 - sparsity)
     width = problem.batch * (problem.head_size + problem.value_size)
     seconds, size = _demand(pairs * heads, problem.keys * kv_heads, width, problem.dtype)
     return spare_for(size, seconds)
@@ -46,7 +48,7 @@ def _ulysses_demand(
 ) -> tuple[float, float]:
     (batch, _, heads, head_size), (_, _, kv_heads, value_size) = shapes[0], shapes[2]
     tokens = sum(options.query_lengths)
-    pairs = tokens * tokens * heads / ranks / (2 if options.causal else 1)
+    pairs = tokens * tokens * heads / ranks / (2 if options.causal else 1) * (1 - options.sparsity)
     rows = tokens * (heads + kv_heads) / ranks * (ranks - 1) / ranks
     return _demand(pairs, rows, batch * (head_size + value_size), dtype)
 

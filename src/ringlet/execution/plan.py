@@ -132,7 +132,7 @@ def make_plan(
     calls, beside_transfer, spare = [], common, 0
     if len(schedule.steps) > 1:
         own = len(own_heads), len(kv_heads[mesh.ulysses.rank])
-        spare = overlap.spare_sms_in_ring(problem, schedule, *own)
+        spare = overlap.spare_sms_in_ring(problem, schedule, *own, options.sparsity)
         beside_transfer = replaced(common, spare_multiprocessors=spare)
     for step in schedule.steps:
         call = common if step is schedule.steps[-1] else beside_transfer
@@ -145,7 +145,7 @@ def make_plan(
     is_left_to_torch = backend.has_autograd and is_direct and mesh.size == 1
     is_left_to_torch &= not (options.return_lse or may_have_empty_rows)
     needs_function = options.requires_grad and not is_left_to_torch
-    is_bare = is_direct and mesh.size == 1 and len(given) == 3
+    is_bare = is_direct and mesh.size == 1 and len(given) == 3 and not options.sparsity
     bare_launcher = None
     if is_bare and not (options.return_lse or needs_function):
         bare_launcher = backend.heads_first_launcher(problem, calls[0][0].call)

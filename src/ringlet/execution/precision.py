@@ -30,12 +30,17 @@ def quantized_dtype(
         return torch.int8
     if not isinstance(backend, MergingBackend):  # Named, it shows what int8 does to the result.
         return torch.int8 if "quantize" in problem.features else None
-    pairs = visible.area
-    if sequences is not None:  # Sequences of equal length would have the fewest.
-        pairs = min(pairs, problem.queries * problem.keys // (2 * max(sequences, 1)))
+    pairs = int(fewest_pairs(problem, visible, sequences) * (1 - options.sparsity))
     return (
         torch.int8 if _int8_gains(problem, pairs) and backend.reads(torch.int8, problem) else None
     )
+
+
+def fewest_pairs(problem: Problem, visible: Block, sequences: int | None) -> int:
+    """Visible pairs of a query and a key. Packed sequences have the fewest if they are equal."""
+    if sequences is None:
+        return visible.area
+    return min(visible.area, problem.queries * problem.keys // (2 * max(sequences, 1)))
 
 
 def _int8_gains(problem: Problem, pairs: int) -> bool:

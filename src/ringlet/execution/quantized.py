@@ -14,11 +14,11 @@ from .plan import Plan
 _SAMPLED_KEYS = 128  # Any centre gives the right result, and a rough one serves nearly as well.
 
 
-def quantize_qkv(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    """This rank's q, k and v, as bytes. gloo knows no FP8."""
+def quantize_qkv(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """This rank's q, k and v, as bytes, since gloo knows no FP8. Then the keys' centre."""
     q, k, v = inputs[:3]
     if plan.quantized_dtype == FP8:
-        return q.view(torch.int8), k.view(torch.int8), v.view(torch.int8)
+        return q.view(torch.int8), k.view(torch.int8), v.view(torch.int8), None
     shown = _shown_keys(plan, inputs)
     # A soft cap needs the scores themselves, not only their differences.
     centre = None if plan.options.softcap else _centre(plan, k, shown)
@@ -27,6 +27,7 @@ def quantize_qkv(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         quantization.quantize(q, "q", centre),
         quantization.quantize(k, "k", centre, shown, grouped),
         quantization.quantize(v, "v") if plan.mesh.size > 1 else v,
+        centre,
     )
 
 

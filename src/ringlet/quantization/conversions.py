@@ -2,21 +2,19 @@
 
 import functools
 import importlib
-import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..common.triton_setup import why_no_driver
+from ..common.triton_setup import runs_triton
 from .formats import SIGNS, SMALLEST, TAIL
 
 
 @functools.cache
 def _kernels(device: torch.device, reads_fp8: bool = False) -> Any:
-    nvidia = device.type == "cuda" and torch.version.cuda and importlib.util.find_spec("triton")
-    if nvidia and torch.cuda.get_device_capability(device) >= ((8, 9) if reads_fp8 else (8, 0)):
-        return None if why_no_driver() else importlib.import_module(".kernels", __package__)
+    if runs_triton(device, (8, 9) if reads_fp8 else (8, 0)):
+        return importlib.import_module(".kernels", __package__)
     return None
 
 

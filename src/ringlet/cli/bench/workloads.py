@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     graph: bool = False  # replayed from a CUDA graph
     fp8: bool = False  # the input lies on e4m3's grid, so that 8-bit implementations lose nothing
     quantize: bool = False  # approximate implementations join
+    sparsity: float = 0.0  # Ringlet is timed with it too. Its rate counts all blocks.
     file: str | None = None  # that holds q, k and v, in place of noise
     eager: bool = False  # wall time of a loop, host included; a backward comes with its forward
     grows: bool = False  # each call has one more key than the last, as in decoding
@@ -146,6 +147,7 @@ PRESETS = {
     "sparse-10": Workload(_VIDEO, kept=0.1),
     "sparse-25": Workload(_VIDEO, kept=0.25),
     "sparse-10-backward": Workload(_VIDEO, kept=0.1, backward=True),
+    "router": Workload(_VIDEO, sparsity=0.8),
     "bool-mask": Workload(_IMAGE, mask="bool"),
     "key-bias": Workload(_IMAGE, mask="key bias"),
     "bias": Workload(_IMAGE, mask="bias"),

@@ -1,0 +1,132 @@
+"""`sparsity` in a plan: summarize the blocks, choose among them, and merge in the summaries.
+
+The sums are made from q, k and v as they were given, before quantizing or any exchange, so that
+neither changes the choice. A rank sums its part of each block that it touches. Those pieces travel
+as tokens do, 128 times fewer, until each rank has all the blocks of its own heads.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import quantization
+from ..common.memory import part, take
+from ..kernels.summaries import Summaries, block_sums, merge_summaries
+from ..masks.router import BLOCK, Rule, blocks_of, choose
+from ..parallel.exchange import gather_tokens, pack, unpack
+from ..parallel.placement import Runs, end_to_end, pool
+from ..parallel.ulysses import Heads, scatter_heads
+from .blocks import whole_packing
+from .inputs import Inputs
+from .plan import Plan, shards_of
+
+
+class Routing(NamedTuple):
+    """Of this rank's heads. Only the rows of its own queries are decided."""
+
+    keep: Tensor
+    summarized: Tensor
+    summaries: Summaries
+    first_head: int
+    first_kv_head: int
+
+    def of_heads(self, plan: Plan) -> "Routing":
+        """The part for a group of those heads."""
+        heads, kv_heads = (x[plan.mesh.ulysses.rank] for x in (plan.heads, plan.kv_heads))
+        own = range(heads.start - self.first_head, heads.stop - self.first_head)
+        of_kv = range(kv_heads.start - self.first_kv_head, kv_heads.stop - self.first_kv_head)
+        k, v, log_counts = self.summaries
+        summaries = Summaries(part(k, 2, of_kv), part(v, 2, of_kv), log_counts)
+        tables = part(self.keep, 1, own), part(self.summarized, 1, own)
+        return Routing(*tables, summaries, heads.start, kv_heads.start)
+
+
+def route(plan: Plan, inputs: Inputs, centre: Tensor | None) -> Routing | None:
+    """None on a rank that has no heads. `centre` is what quantizing takes from the keys."""
+    problem, options, rank = plan.problem, plan.options, plan.mesh.ulysses.rank
+    q, k, v = _sums_of_own_heads(plan, inputs)
+    if not plan.heads[rank]:
+        return None
+    counts = _counts(problem.keys, inputs.key_mask, k).expand(problem.batch, -1)
+    divisors, log_counts = counts.clamp(min=1)[:, :, None, None], counts.log()
+    q = q * (plan.scale / _counts(problem.queries, None, q))[..., None, None]
+    k, v = k / divisors, v / divisors
+    nan_or_zero = (k.sum(3) + v.sum(3)) * 0
+    is_banded = options.reach != (None, None) or inputs.cu_seqlens_q is not None
+    packing = whole_packing(plan, inputs) if is_banded else None
+    rule = Rule(options.sparsity, options.exact_tokens, problem.queries, problem.keys, packing)
+    rows = list(map(blocks_of, plan.schedule.query_pool.runs))
+    choice = choose(q, k, log_counts[..., None] + nan_or_zero, rule, rows)
+
+    k, v = (x.nan_to_num_(0, 0, 0).to(problem.dtype) for x in (k, v))
+    if plan.quantized_dtype:  # The queries will be rotated, and their scores centred.
+        centre = None if centre is None else part(centre, 1, plan.kv_heads[rank]).contiguous()
+        k = quantization.dequantize(quantization.quantize(k, "k", centre), k.shape[3], k.dtype)
+    summaries = Summaries(k, v, log_counts.to(torch.promote_types(k.dtype, torch.float32)))
+    return Routing(*choice, summaries, plan.heads[rank].start, plan.kv_heads[rank].start)
+
+
+def add_summaries(plan: Plan, routing: Routing, q: Tensor, out: Tensor, lse: Tensor) -> None:
+    """In place. q, the output and the LSE are this rank's, after any exchange."""
+    if plan.quantized_dtype:
+        q = quantization.dequantize(q, plan.problem.head_size, plan.problem.dtype)
+    runs = plan.schedule.query_pool.runs
+    for run, stored in zip(runs, end_to_end(map(len, runs)), strict=True):
+        merge_summaries(
+            *(part(q, 1, stored), run.start, routing.summaries, routing.summarized),
+            *(plan.scale, plan.options.softcap, part(out, 1, stored), part(lse, 2, stored)),
+        )
+
+
+def _counts(tokens: int, shown: Tensor | None, like: Tensor) -> Tensor:
+    """[batch or 1, blocks]: the visible tokens in each block."""
+    if shown is None:
+        left = torch.arange(tokens, 0, -BLOCK, device=like.device, dtype=like.dtype)
+        return left.clamp_(max=BLOCK)[None]
+    return F.pad(shown, (0, -tokens % BLOCK)).unflatten(1, (-1, BLOCK)).sum(2, dtype=like.dtype)
+
+
+def _sums_of_own_heads(plan: Plan, inputs: Inputs) -> list[Tensor]:
+    """Those of q, k and v, as [batch, all blocks, heads, size]."""
+    queries, keys = shards_of(plan.options, plan.problem, plan.mesh)
+    shown = None if inputs.key_mask is None else take(inputs.key_mask, 1, plan.own_keys)
+    like_q = [_pieces(inputs.q, queries[plan.mesh.rank], None)]
+    like_k = [_pieces(x, plan.own_keys, shown) for x in (inputs.k, inputs.v)]
+    if plan.mesh.size == 1:
+        return like_q + like_k
+    if queries == keys:
+        return _collect(plan, keys, like_q + like_k, [plan.heads, plan.kv_heads, plan.kv_heads])
+    of_queries = _collect(plan, queries, like_q, [plan.heads])
+    return of_queries + _collect(plan, keys, like_k, [plan.kv_heads] * 2)
+
+
+def _pieces(x: Tensor, runs: Runs, shown: Tensor | None) -> Tensor:
+    sums = [
+        block_sums(part(x, 1, stored), run.start, None if shown is None else part(shown, 1, stored))
+        for run, stored in zip(runs, end_to_end(map(len, runs)), strict=True)
+    ] or [block_sums(x, 0, None)]
+    return sums[0] if len(sums) == 1 else torch.cat(sums, 1)
+
+
+def _collect(
+    plan: Plan, runs_by_rank: Sequence[Runs], pieces: list[Tensor], heads: list[Heads]
+) -> list[Tensor]:
+    """From this rank's pieces with all heads, to whole blocks with this rank's heads."""
+    mesh, degree = plan.mesh, plan.mesh.ulysses.size
+    blocks = [tuple(map(blocks_of, runs)) for runs in runs_by_rank]
+    groups = [pool(blocks[first : first + degree], False) for first in range(0, mesh.size, degree)]
+    everything = pool([group.runs for group in groups], False)
+    if degree > 1:
+        pieces = scatter_heads(mesh.ulysses, groups[mesh.ring.rank], pieces, heads)
+    if not plan.heads[mesh.ulysses.rank]:  # Then this rank's whole ring has none.
+        return pieces
+    arrived = gather_tokens(mesh.ring, everything, pack(pieces, pieces[0].dtype))
+    runs, whole = everything.runs, arrived
+    if len(runs) > 1:
+        whole = arrived.new_zeros((max(run.stop for run in runs), *arrived.shape[1:]))
+        for run, stored in zip(runs, end_to_end(map(len, runs)), strict=True):
+            part(whole, 0, run).add_(part(arrived, 0, stored))
+    return unpack(whole, [x.shape[2:] for x in pieces])

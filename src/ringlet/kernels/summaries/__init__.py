@@ -1,0 +1,92 @@
+"""Summing blocks of tokens, and attending to their means, in plain PyTorch.
+
+For 16-bit tensors on an NVIDIA GPU, each is one launch of `triton_kernels` instead. A tensor here
+holds one run of positions, which starts at `first` and may do so inside a block.
+"""
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...common.memory import wide
+from ...common.triton_setup import runs_triton
+from ...masks.router import BLOCK, blocks_of
+
+_MOST_AT_A_TIME = 2**22  # elements
+
+
+class Summaries(NamedTuple):
+    """Each block of keys, as if all its visible keys and values were their means."""
+
+    k: Tensor  # [batch, blocks, K/V heads, size], finite
+    v: Tensor
+    log_counts: Tensor  # fp32 [batch, blocks]
+
+
+def exact_dtype(device: torch.device) -> torch.dtype:
+    """For Note [Same blocks]. Apple's and Ascend's devices have no float64."""
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def block_sums(x: Tensor, first: int, shown: Tensor | None) -> Tensor:
+    """[batch, blocks, heads, size]. `shown` is bool [batch, tokens], and others may hold NaN."""
+    batch, tokens, heads, size = x.shape
+    blocks, skew = len(blocks_of(range(first, first + tokens))), first % BLOCK
+    sums = x.new_empty((batch, blocks, heads, size), dtype=exact_dtype(x.device))
+    if sums.numel() and (kernels := _kernels_for(x, size)):
+        return kernels.block_sums(x, skew, shown, sums)
+    step = max(_MOST_AT_A_TIME // max(batch * BLOCK * heads * size, 1), 1)
+    for block in range(0, blocks, step):
+        rows = slice(max(block * BLOCK - skew, 0), (block + step) * BLOCK - skew)
+        own = x[:, rows] if shown is None else x[:, rows].where(shown[:, rows, None, None], 0)
+        before = 0 if block else skew
+        own = F.pad(own, (0, 0, 0, 0, before, -(before + own.shape[1]) % BLOCK))
+        sums[:, block : block + step] = own.unflatten(1, (-1, BLOCK)).sum(2, dtype=sums.dtype)
+    return sums
+
+
+def merge_summaries(
+    q: Tensor,
+    first: int,
+    summaries: Summaries,
+    summarized: Tensor,
+    scale: float,
+    softcap: float | None,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    """Merge attention to some summaries into the output and the LSE of the other blocks.
+
+    `summarized` is bool [batch, heads, query blocks, key blocks], over the whole sequence.
+    """
+    if kernels := _kernels_for(q, max(q.shape[3], out.shape[3])):
+        return kernels.merge_summaries(q, first, summaries, summarized, scale, softcap, out, lse)
+    batch, tokens, heads, _ = q.shape
+    k, v = (x.to(wide(q.dtype)).repeat_interleave(heads // x.shape[2], 2) for x in summaries[:2])
+    k, v = k.permute(0, 2, 3, 1).contiguous(), v.transpose(1, 2).contiguous()
+    step = max(_MOST_AT_A_TIME // (batch * heads * v.shape[2]), 1)
+    with torch.autocast(q.device.type, enabled=False):
+        for top in range(0, tokens, step):
+            own, before = out[:, top : top + step].transpose(1, 2), lse[:, :, top : top + step]
+            scores = (q[:, top : top + step].transpose(1, 2).to(k.dtype) @ k).mul_(scale)
+            scores = scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
+            rows = (first + top + torch.arange(own.shape[2], device=q.device)) // BLOCK
+            scores = scores.add_(summaries.log_counts[:, None, None])
+            scores = scores.where(summarized.index_select(2, rows), -torch.inf)
+            after = torch.logaddexp(before, scores.logsumexp(3))
+            shift = after.clamp(min=torch.finfo(after.dtype).min)[..., None]
+            own.copy_(own * (before[..., None] - shift).exp() + scores.sub_(shift).exp_() @ v)
+            before.copy_(after)
+
+
+def _kernels_for(x: Tensor, size: int) -> Any:
+    return _kernels(x.device) if x.element_size() == 2 and size <= 256 else None
+
+
+@functools.cache
+def _kernels(device: torch.device) -> Any:
+    return importlib.import_module(".triton_kernels", __package__) if runs_triton(device) else None
