@@ -10,7 +10,7 @@ from ..common.host_time import replaced
 from ..common.memory import broadcast_part, is_capturing, part, take
 from ..kernels.common.call import Descales
 from ..kernels.common.dropout import Dropout, threshold_for
-from ..masks.block_sparse import BlockSparseMask, PartialBlocks
+from ..masks.block_sparse import BlockSparseMask, PartialBlocks, blocks_of_runs
 from ..masks.varlen import Packing, read_sequences
 from .inputs import Inputs
 from .lse_merge import Merge, Sum
@@ -42,6 +42,9 @@ def calls_of(
         if inputs.keep is not None:
             sizes: Any = plan.options.block_size
             keep = inputs.keep if plan.options.sparsity else broadcast_part(inputs.keep, 1, heads)
+            if each.is_table:
+                keep = blocks_of_runs(keep, 2, plan.schedule.query_pool.runs, sizes[0])
+                keep = blocks_of_runs(keep, 3, key_runs, sizes[1])
             fields["block_mask"] = BlockSparseMask(keep, sizes)
         if inputs.partial_index is not None and inputs.partial_blocks is not None:
             fields["partial_blocks"] = PartialBlocks(
@@ -85,7 +88,7 @@ def whole_packing(plan: Plan, inputs: Inputs) -> Packing:
 
 
 def _packing_of(plan: Plan, step: int, block: BlockCall, inputs: Inputs) -> Packing | None:
-    if inputs.cu_seqlens_q is None and not block.is_table:
+    if inputs.cu_seqlens_q is None and not (block.is_table and plan.options.reach != (None, None)):
         return None
     whole, call = whole_packing(plan, inputs), block.call
     if block.is_table:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..common.memory import conform, is_capturing, part, wide
 from ..masks.varlen import check_offsets
-from ..parallel import even_ulysses, ring
+from ..parallel import even_ulysses
 from ..parallel.ulysses import gather_heads, scatter_heads
-from . import blocks
+from . import blocks, transfers
 from .in_step import in_step, put_off
 from .inputs import Inputs
 from .lse_gradient import backward_through_lse
@@ -83,8 +83,8 @@ def _attend(
         sinks = sinks if offsets is None else sinks - offsets
     merge = Merge(inputs.q, (*q.shape[:3], plan.problem.value_size), sinks)
     if heads:  # If not, this rank's whole ring has none.
-        for step, held in ring.visit(plan.mesh, plan.schedule, k, v):
-            if calls := blocks.calls_of(plan, step, inputs):
+        for step, held in transfers.visit(plan, inputs, k, v):
+            if held and (calls := blocks.calls_of(plan, step, inputs)):
                 try:
                     blocks.forward(plan, calls, merge, *dequantizer.operands(step, *held))
                 except Exception as error:
@@ -200,7 +200,7 @@ def _differentiate(
 
     if not q.shape[2]:  # Then this rank's whole ring has no heads.
         return dq.total(), torch.zeros_like(k), torch.zeros_like(v)
-    dk, dv = ring.visit_for_gradients(plan.mesh, plan.schedule, k, v, of_step)
+    dk, dv = transfers.visit_for_gradients(plan, inputs, k, v, of_step)
     return dq.total().fill_(torch.nan) if plan.mesh.failure else dq.total(), dk, dv
 
 

@@ -85,6 +85,12 @@ def make_plan(
     backend_reads_8_bits: bool,
 ) -> Plan:
     features, (queries, keys) = problem.features, shards_of(options, problem, mesh)
+    # A table numbers tokens as they are stored, and `keep` can follow that only in whole blocks.
+    in_tables = {"packed"}
+    if "block_mask" in features and "mask_mod" not in features:
+        sides = zip((queries, keys), options.block_size, strict=True)
+        if not any(run.start % size for side, size in sides for runs in side for run in runs):
+            in_tables.add("block_mask")
     never_waits = backend.takes_tables and problem.device.type != "cpu"
     schedule = make_schedule(
         visible,
@@ -95,7 +101,7 @@ def make_plan(
         allgather=mesh.rotate_method == "allgather",
         ordered=options.deterministic,  # It keeps the order of all sums, as one device has them.
         positional=not features.isdisjoint(_PER_TOKEN),
-        tables=backend.takes_tables and features.isdisjoint(_PER_TOKEN - {"packed"}),
+        tables=backend.takes_tables and features.isdisjoint(_PER_TOKEN - in_tables),
         may_read_offsets="packed" in features and not never_waits,
         accepts=accepted_by(backend, problem),
     )

@@ -1,11 +1,14 @@
 """A mask with one entry for each block of queries and keys."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
+
+from ..common.memory import take
 
 CELL = 64  # Every block is a whole number of squares of this side.
 
@@ -53,6 +56,13 @@ def kept_blocks(mask: BlockSparseMask, queries: range, keys: range) -> Tensor:
         first, stop = tokens.start // size, -(-tokens.stop // size)
         keep = keep if keep.shape[dim] == 1 else keep.narrow(dim, first, stop - first)
     return keep
+
+
+def blocks_of_runs(keep: Tensor, dim: int, runs: Iterable[range], size: int) -> Tensor:
+    """The blocks along `dim` that these runs of positions touch, end to end."""
+    if keep.shape[dim] == 1:
+        return keep
+    return take(keep, dim, [range(run.start // size, -(-run.stop // size)) for run in runs])
 
 
 def kept_tokens(mask: BlockSparseMask, queries: range, keys: range) -> Tensor:

@@ -7,7 +7,11 @@ from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+from torch import sym_min
+
 Runs = tuple[range, ...]  # positions, in the order in which they are stored
+ORDERS = "contiguous", "zigzag", "striped"
+_STRIPES, _STRIPE_UNIT = 16, 128  # for each rank; tokens, so that a mask's blocks stay whole
 _START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
@@ -18,15 +22,26 @@ def balanced_order(ring: int, causal: bool, window: int | None) -> str:
 
 def bounds_of(lengths: Sequence[int], order: str, rank: int, ranks: int) -> list[tuple[int, int]]:
     """A rank's (start, stop) pairs. It has no branch on a length, so lengths may be symbolic."""
-    chunks = [rank] if order == "contiguous" else [rank, 2 * ranks - 1 - rank]
-    count, offset, bounds = len(chunks) * ranks, 0, []
+    each = {"contiguous": 1, "zigzag": 2, "striped": _STRIPES}[order]
+    chunks = [n * ranks + (ranks - 1 - rank if n % 2 else rank) for n in range(each)]
+    start_of, offset, bounds = _stripe_start if order == "striped" else _even_start, 0, []
     for length in lengths:
         for chunk in chunks:
-            bounds.append(
-                (offset + chunk * length // count, offset + (chunk + 1) * length // count)
-            )
+            start, stop = (start_of(n, each * ranks, length) for n in (chunk, chunk + 1))
+            bounds.append((offset + start, offset + stop))
         offset += length
     return bounds
+
+
+def _even_start(chunk: int, chunks: int, length: int) -> int:
+    return chunk * length // chunks
+
+
+def _stripe_start(chunk: int, chunks: int, length: int) -> int:
+    """The first stripes get one unit more, so that no two ranks differ by more than a unit."""
+    units = (length + _STRIPE_UNIT - 1) // _STRIPE_UNIT
+    before = chunk * (units // chunks) + sym_min(chunk, units % chunks)
+    return sym_min(before * _STRIPE_UNIT, length)
 
 
 @functools.lru_cache(maxsize=256)

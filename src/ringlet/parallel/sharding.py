@@ -14,13 +14,14 @@ from .agreement import Header
 from .config import ContextParallelConfig, ParallelConfig
 from .exchange import gather_tokens, sum_tokens
 from .mesh import MESHES, Mesh, mesh_for
-from .placement import Pool, bounds_of, pool, runs_by_rank
+from .placement import ORDERS, Pool, bounds_of, pool, runs_by_rank
 
 
 class Sharding:
     """The positions of a sequence that each rank holds. Build it on every rank, and reuse it.
 
     `order="zigzag"` gives each rank an early and a late run, which balances causal attention.
+    `order="striped"` gives it 16 runs of whole blocks, which balances an uneven block mask.
     `length` may be a tuple, for streams that are each sharded and then joined, as text and image.
     """
 
@@ -36,8 +37,8 @@ class Sharding:
         self._lengths: tuple[int, ...] = lengths
         if any(n < 0 for n in self._lengths):
             raise ValueError(f"length is {length}. It must be 0 or more.")
-        if order not in ("contiguous", "zigzag"):
-            raise ValueError(f"order is {order!r}. Use 'contiguous' or 'zigzag'.")
+        if order not in ORDERS:
+            raise ValueError(f"order is {order!r}. Use 'contiguous', 'zigzag' or 'striped'.")
         self._mesh = config if isinstance(config, Mesh) else mesh_for(config)
         self._bounds = bounds_of(self._lengths, order, self._mesh.rank, self._mesh.size)
         self.order = order
