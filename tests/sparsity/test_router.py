@@ -129,7 +129,7 @@ def test_long_input_is_routed_and_summed_in_parts(monkeypatch):
     case = SparseCase(**CASES["left_padding"][0])
     whole = case.run()
     monkeypatch.setattr(router, "_MOST_SCORES", 80)
-    monkeypatch.setattr(summaries, "_MOST_AT_A_TIME", 9000)
+    monkeypatch.setattr(summaries, "_IN_CACHE", 9000)
     torch.testing.assert_close(case.run(), whole)
 
 

@@ -19,7 +19,7 @@ class _Costs(NamedTuple):
 
 # A GPU's are those of an H100's dense and block-mask kernels, with estimates for the router's.
 _GPU = _Costs(fma=2.6e-15, kept=1.1, summary=0.02, element=1.2e-12, call=3e-4)
-_CPU = _Costs(fma=2.5e-11, kept=1.4, summary=0.05, element=3e-9, call=2e-3)
+_CPU = _Costs(fma=2.5e-11, kept=2.5, summary=0.05, element=6e-9, call=5e-3)  # of one server core
 
 
 def sparsity_gains(problem: Problem, pairs: int, sparsity: float) -> bool:

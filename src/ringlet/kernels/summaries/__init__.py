@@ -16,7 +16,7 @@ from ...common.memory import wide
 from ...common.triton_setup import runs_triton
 from ...masks.router import BLOCK, blocks_of
 
-_MOST_AT_A_TIME = 2**22  # elements
+_IN_CACHE, _IN_MEMORY = 2**20, 2**24  # elements at a time, on a CPU and on other devices
 
 
 class Summaries(NamedTuple):
@@ -39,12 +39,13 @@ def block_sums(x: Tensor, first: int, shown: Tensor | None) -> Tensor:
     sums = x.new_empty((batch, blocks, heads, size), dtype=exact_dtype(x.device))
     if sums.numel() and (kernels := _kernels_for(x, size)):
         return kernels.block_sums(x, skew, shown, sums)
-    step = max(_MOST_AT_A_TIME // max(batch * BLOCK * heads * size, 1), 1)
+    step = _at_a_time(x, batch * BLOCK * heads * size)
     for block in range(0, blocks, step):
         rows = slice(max(block * BLOCK - skew, 0), (block + step) * BLOCK - skew)
         own = x[:, rows] if shown is None else x[:, rows].where(shown[:, rows, None, None], 0)
         before = 0 if block else skew
-        own = F.pad(own, (0, 0, 0, 0, before, -(before + own.shape[1]) % BLOCK))
+        if (after := -(before + own.shape[1]) % BLOCK) or before:
+            own = F.pad(own, (0, 0, 0, 0, before, after))
         sums[:, block : block + step] = own.unflatten(1, (-1, BLOCK)).sum(2, dtype=sums.dtype)
     return sums
 
@@ -68,7 +69,7 @@ def merge_summaries(
     batch, tokens, heads, _ = q.shape
     k, v = (x.to(wide(q.dtype)).repeat_interleave(heads // x.shape[2], 2) for x in summaries[:2])
     k, v = k.permute(0, 2, 3, 1).contiguous(), v.transpose(1, 2).contiguous()
-    step = max(_MOST_AT_A_TIME // (batch * heads * v.shape[2]), 1)
+    step = _at_a_time(q, batch * heads * max(v.shape[2:]))
     with torch.autocast(q.device.type, enabled=False):
         for top in range(0, tokens, step):
             own, before = out[:, top : top + step].transpose(1, 2), lse[:, :, top : top + step]
@@ -79,8 +80,13 @@ def merge_summaries(
             scores = scores.where(summarized.index_select(2, rows), -torch.inf)
             after = torch.logaddexp(before, scores.logsumexp(3))
             shift = after.clamp(min=torch.finfo(after.dtype).min)[..., None]
-            own.copy_(own * (before[..., None] - shift).exp() + scores.sub_(shift).exp_() @ v)
+            weighted = scores.sub_(shift).exp_() @ v
+            own.copy_(weighted.addcmul_(own, (before[..., None] - shift).exp()))
             before.copy_(after)
+
+
+def _at_a_time(x: Tensor, elements_in_each: int) -> int:
+    return max((_IN_CACHE if x.is_cpu else _IN_MEMORY) // max(elements_in_each, 1), 1)
 
 
 def _kernels_for(x: Tensor, size: int) -> Any:
