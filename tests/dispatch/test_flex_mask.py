@@ -1,6 +1,8 @@
 """FlexAttention's `BlockMask` as `mask`: what it means, what is refused, and what it costs."""
 
+import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +10,9 @@ import torch.distributed as dist
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask
 
 import ringlet
-from ringlet.dispatch import flex_mask
-from ringlet.dispatch.calls import normalize
+from ringlet.backends import hopper, probe
+from ringlet.backends.reference import Reference
+from ringlet.dispatch.calls import describe, normalize
 from ringlet.masks import block_lists
 from tests.support import oracle
 from tests.support.cases import Case, noise
@@ -79,7 +82,7 @@ def test_many_blocks_are_evaluated_in_parts(monkeypatch):
         return (i + j + h) % 3 == 0
 
     mask, dense = made(mask_mod), create_mask(mask_mod, 1, 2, 200, 200, "cpu")
-    monkeypatch.setattr(flex_mask, "_PAIRS_AT_ONCE", 12 * 64 * 64)
+    monkeypatch.setattr("ringlet.masks.mask_mod._PAIRS_AT_ONCE", 12 * 64 * 64)
     calls.clear()
     check(mask, dense)
     assert len(calls) == 4  # 3 blocks for each batch entry and head, and then 6 for each head
@@ -211,27 +214,23 @@ def test_a_device_is_asked_for_the_count_only_when_it_may_have_changed(monkeypat
     assert len(blocks_of(mask)) == 16
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_it_compiles_as_one_graph_for_any_lists():
-    shift, graphs = torch.tensor(0), []
+    shifts = torch.zeros(2, 200, dtype=torch.int64)
 
     def mask_mod(b, h, i, j):
-        return i + shift * h >= j
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return i + shifts[1, i] * h >= j
 
     torch.compiler.reset()
-    compiled = torch.compile(ringlet.attention, fullgraph=True, backend=count)
+    compiled = torch.compile(ringlet.attention, fullgraph=True, dynamic=True, backend="aot_eager")
     q = noise(1, 200, 2, 8).requires_grad_()
     for value, pattern in [(0, causal), (9, lambda b, h, i, j: (i + j) % 2 == 0)]:
         mask = made(pattern)
         mask.mask_mod = mask_mod
-        shift.fill_(value)
+        shifts.fill_(value)
         outs = [f(q, q, q, mask=mask) for f in (compiled, ringlet.attention)]
         gradients = [torch.autograd.grad(out.square().sum(), q)[0] for out in outs]
         assert torch.equal(*outs) and torch.allclose(*gradients, atol=1e-5)
-    assert len(graphs) == 1
 
 
 def test_under_vmap_and_grad():
@@ -241,3 +240,24 @@ def test_under_vmap_and_grad():
         return torch.vmap(torch.func.grad(lambda x: ringlet.attention(x, x, x, **options).sum()))(q)
 
     torch.testing.assert_close(gradients(mask=mask), gradients(causal=True))
+
+
+def test_the_probe_finds_a_kernel_that_ignores_partial_blocks():
+    class Careless(Reference):
+        def forward(self, q, k, v, call):
+            return super().forward(q, k, v, dataclasses.replace(call, partial_blocks=None))
+
+    _, problem = describe(*[noise(1, 200, 2, 8)] * 3, mask=made())
+    assert probe.probe(Reference(), problem, "advice") is None
+    assert "is off by" in probe.probe(Careless(), problem, "advice")
+
+
+def test_hopper_is_probed_for_partial_blocks_on_any_triton(monkeypatch):
+    monkeypatch.setattr(hopper, "_host", lambda: SimpleNamespace(TESTED_ON_GPU=True))
+    monkeypatch.setattr(hopper, "why_not_gpu", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(hopper, "probe", lambda *_: "it is wrong")
+    for mask, reason in [(made(), "it is wrong"), (None, None)]:
+        _, problem = describe(*[noise(1, 200, 2, 16)] * 3, mask=mask)
+        assert hopper.Hopper().why_not(problem) == reason
+        assert hopper.Hopper().reads(torch.int8, problem) == (reason is None)

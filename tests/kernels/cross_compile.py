@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from ringlet.kernels.common.call import Call
 from ringlet.kernels.common.dropout import Dropout
+from ringlet.masks.block_sparse import BlockSparseMask, PartialBlocks
 from ringlet.masks.varlen import Packing
 
 
@@ -44,6 +45,12 @@ def everything(**more):
         dropout=Dropout(torch.tensor([0]), 3),
         **more,
     )
+
+
+def with_partial_blocks():
+    places = torch.empty(1, 1, 2, 2, dtype=torch.int32)
+    partial = PartialBlocks(places, torch.empty(2, 1, 1, 128, 128, dtype=torch.bool))
+    return Call(scale=1.0, block_mask=BlockSparseMask(places > 0), partial_blocks=partial)
 
 
 def _options(fields):
@@ -108,7 +115,7 @@ def portable_kernels():
         (torch.bfloat16, 128, Call(scale=1.0), [0]),
         (torch.float16, 40, everything(mask=mask, mask_grad=mask), [0, 1, 2]),
         (torch.float32, 32, Call(scale=1.0, mask=mask > 0), [1]),
-        (torch.bfloat16, 512, Call(scale=1.0), [2]),
+        (torch.bfloat16, 512, with_partial_blocks(), [2]),
     ]:
         for index in passes:
             yield (dtype, size, index), portable_kernel(index, dtype, size, call)

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..common.memory import swap_layout
 from ..execution.inputs import Inputs, Options
 from ..masks.block_sparse import BlockSparseMask
+from ..masks.mask_mod import Scores
 from ..parallel.sharding import Sharding
 from ..quantization import FP8
 from . import flex_mask
@@ -213,7 +214,7 @@ def split_mask(
     return Inputs(*given[:3], None, *given[4:12], mask.keep, *(partial or ())), mask.sizes
 
 
-def _scores(given: Inputs, layout: str, sharding: Any) -> flex_mask.Scores:
+def _scores(given: Inputs, layout: str, sharding: Any) -> Scores:
     """The unsharded [batch, heads, queries, keys], of arguments that haven't been checked yet."""
     _check_qkv(given.q, given.k, given.v, layout)
     tokens = layout.index("t" if layout == "thd" else "s")

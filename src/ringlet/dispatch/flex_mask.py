@@ -4,6 +4,7 @@ The mask's lists are read and its `mask_mod` is run in each call, on the device.
 even inside a CUDA graph. The host needs only the number of partial blocks, to give them memory.
 """
 
+import operator
 import sys
 from typing import Any
 
@@ -14,13 +15,10 @@ from ..common.errors import UnsupportedError
 from ..masks import block_lists
 from ..masks.block_lists import BlockLists
 from ..masks.block_sparse import CELL, BlockSparseMask, PartialBlocks
+from ..masks.mask_mod import Scores, evaluate
 
 _MODULE = "torch.nn.attention.flex_attention"
-# An eager `mask_mod` has temporaries in int64, so it gets about this many pairs at a time.
-_PAIRS_AT_ONCE = 2**25
 _LEAST_ROOM = 2  # The compiler treats sizes 0 and 1 apart, and can't ask for this one.
-
-Scores = tuple[int, int, int, int]  # the unsharded [batch, heads, queries, keys]
 
 
 def is_flex_mask(x: Any) -> bool:
@@ -53,7 +51,7 @@ def convert(
         keep, places, where = block_lists.find_partial_blocks(lists, *grid, max(count, _LEAST_ROOM))
     else:
         return BlockSparseMask(block_lists.find_partial_blocks(lists, *grid, 0)[0], sizes), None
-    blocks = _evaluate(mask.mask_mod, where, keep.shape, sizes, scores)
+    blocks = evaluate(mask.mask_mod, where, keep.shape, sizes, scores)
     return BlockSparseMask(keep, sizes), PartialBlocks(places, blocks)
 
 
@@ -61,8 +59,8 @@ def _block_size(mask: Any, scores: Scores) -> tuple[int, int]:
     """A block that covers its whole side is cut to that side, whatever its size."""
     given = mask.BLOCK_SIZE
     pair = given if isinstance(given, (tuple, list)) else (given, given)
-    height, width = (
-        size if size < length else max(-(-length // CELL), 1) * CELL
+    height, width = (  # `index` makes them constants, even with `dynamic=True`.
+        operator.index(size if size < length else max(-(-length // CELL), 1) * CELL)
         for size, length in zip(pair, scores[2:], strict=True)
     )
     if height % CELL or width % CELL:
@@ -101,52 +99,6 @@ def _check_lists(lists: BlockLists, scores: Scores, rows: int, device: torch.dev
             f"queries need {rows}. If it is a slice, set its seq_lengths to the slice's, and its "
             "mask_mod to one that adds the slice's offset."
         )
-
-
-def _evaluate(
-    mask_mod: Any, where: Tensor, grid: torch.Size, sizes: tuple[int, int], scores: Scores
-) -> Tensor:
-    """`PartialBlocks.blocks`, for the blocks at these indices of the flat grid."""
-    if torch.compiler.is_compiling() or isinstance(where.shape[0], torch.SymInt):
-        return _evaluate_at_once(mask_mod, where, grid, sizes, scores)
-    # Only the first part tells whether the result differs by batch entry and by head.
-    pairs = sizes[0] * sizes[1] * (scores[0] // grid[0]) * (scores[1] // grid[1])
-    parts, start = [], 0
-    while start < len(where):
-        stop = start + max(_PAIRS_AT_ONCE // pairs, 1)
-        parts.append(_evaluate_at_once(mask_mod, where[start:stop], grid, sizes, scores))
-        pairs, start = parts[-1].shape[1:].numel(), stop
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _evaluate_at_once(
-    mask_mod: Any, where: Tensor, grid: torch.Size, sizes: tuple[int, int], scores: Scores
-) -> Tensor:
-    """torch's `create_mask` runs it as FlexAttention does. Its rows are those of all the blocks."""
-    (batch, heads, rows, columns), (height, width) = grid, sizes
-    last_query, last_key = scores[2] - 1, scores[3] - 1
-
-    def in_blocks(b: Tensor, h: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        block = where[row // height]
-        # A ragged block repeats its last position, because `mask_mod` may index a tensor.
-        return mask_mod(
-            b if batch == 1 else block // (heads * rows * columns),
-            h if heads == 1 else block // (rows * columns) % heads,
-            (block // columns % rows * height + row % height).clamp(max=last_query),
-            (block % columns * width + column).clamp(max=last_key),
-        )
-
-    count, create_mask = where.shape[0], sys.modules[_MODULE].create_mask
-    shape = scores[0] // batch, scores[1] // heads, count * height, width
-    shown = create_mask(in_blocks, *shape, where.device)
-    if shown.dtype != torch.bool or shown.dim() != 4:
-        raise TypeError(
-            f"mask has a mask_mod that returns {shown.dtype} of shape {list(shown.shape[4:])}. It "
-            "must return one torch.bool, True where a key is visible."
-        )
-    for dim in (0, 1):  # `vmap` broadcasts a result that doesn't depend on an index.
-        shown = shown.narrow(dim, 0, 1) if shown.stride(dim) == 0 else shown
-    return shown.unflatten(2, (count, height)).movedim(2, 0)
 
 
 # To a tracer, the number of partial blocks is a size that depends on data.
