@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .cuda_graphs import Around, Replayer
+from .cuda_graphs import Around, Replayer, Variant
 from .forwards import blocks_of, place_of_own_forward
 from .hooked_steps import StepReplayer, Tables
 
@@ -23,12 +23,14 @@ def compile_model(
     around: Around = contextlib.nullcontext,
     rewrites: str = _GENERAL,
     tables: Tables | None = None,
+    variant: Variant | None = None,
 ) -> None:
     """Kernels for any length are slower, but a decoder meets a new length with each token.
 
     Each forward that isn't a replay runs inside `around(model)`. `rewrites` names a module whose
     `REWRITES` are applied to the blocks' graphs. It is imported late, because that takes seconds.
     With `tables`, blocks that have diffusers' hooks get graphs too: see Note [Beneath the hooks].
+    Calls for which `variant(model)` differs get graphs of their own.
     """
     if isinstance(model._compiled_call_impl, Replayer):
         return
@@ -39,7 +41,7 @@ def compile_model(
             table, name = place
             table[name] = types.MethodType(compiled(type(block).forward), block)
     # That is where `nn.Module.compile` puts its own.
-    model._compiled_call_impl = StepReplayer(model, around, compiled, tables)
+    model._compiled_call_impl = StepReplayer(model, around, compiled, tables, variant)
 
 
 def uncompile_model(model: Any) -> None:

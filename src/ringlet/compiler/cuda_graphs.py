@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,6 +24,8 @@ from .forwards import has_own_forward
 from .snapshot import Snapshot
 
 Around = Callable[[nn.Module], AbstractContextManager[Any]]
+# What a model has decided on the host for this call, and a graph would bake in
+Variant = Callable[[nn.Module], Hashable]
 _log = logging.getLogger("ringlet")
 _MOST_SIGNATURES = 8
 _MOST_COMPILATIONS = 64  # of one class of block: each signature takes two or three
@@ -57,7 +59,7 @@ class Replayer:
         if reason := why_not_these_weights(self._model) or _why_not_this_call(leaves):
             self._say(f"runs without a CUDA graph: {reason}")
             return self._run(*args, **kwargs)
-        key = _signature(leaves, structure)
+        key = _signature(leaves, structure), self._variant()
         if self._snapshot is not None and not self._snapshot.is_current():
             if any(isinstance(graph, Graph) for graph in self._graphs.values()):
                 self._say("captures again: its weights have moved, or its modules have changed")
@@ -84,6 +86,9 @@ class Replayer:
         limit = torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS)
         with limit, self._around(self._model):
             return self._model._call_impl(*args, **kwargs)
+
+    def _variant(self) -> Hashable:
+        return None
 
     def _warm_up(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)

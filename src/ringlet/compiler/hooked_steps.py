@@ -13,7 +13,7 @@ All this is put in place for one call at a time, because guiders change the hook
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from .cuda_graphs import (
     Around,
     Graph,
     Replayer,
+    Variant,
     why_not_collectives,
     why_not_modules,
     why_not_these_weights,
@@ -44,8 +45,9 @@ class StepReplayer(Replayer):
         around: Around,
         compiled: Callable[[Forward], Forward],
         tables: Tables | None,
+        variant: Variant | None,
     ) -> None:
-        self._compiled, self.tables = compiled, tables
+        self._compiled, self.tables, self._variant_of = compiled, tables, variant
         self._untraced: dict[nn.Module, _Untraced] = {}
         # Every call looks for hooks, so only where caches and guiders put them.
         self._parts = {
@@ -71,6 +73,9 @@ class StepReplayer(Replayer):
             return super().__call__(*args, **kwargs)
         with _replaced(list(self._replacements(hooked))):
             return self._run(*args, **kwargs)
+
+    def _variant(self) -> Hashable:
+        return self._variant_of and self._variant_of(self._model)
 
     def _replacements(self, hooked: set[nn.Module]) -> Iterator[tuple[dict[str, Any], str, Any]]:
         if reason := self._why_not_by_blocks():
@@ -153,6 +158,9 @@ class _BlockReplayer(Replayer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(args, kwargs, [dict(table) for table in self._tables()])
+
+    def _variant(self) -> Hashable:
+        return self._step._variant()
 
     def _tables(self) -> list[dict[Any, Any]]:
         assert self._step.tables

@@ -30,6 +30,7 @@ class Site:
         self, streams: Streams, queries: tuple[str, ...], keys: tuple[str, ...], sharded: bool
     ) -> None:
         self.streams, self.queries, self.keys, self.sharded = streams, queries, keys, sharded
+        self.routing: Any = None  # while its layers are sparse: see Note [Sparse steps]
 
     def key_sharding(self, key: Tensor) -> Sharding | None:
         return self.streams.sharding(self.keys, key, 1) if self.sharded else None
@@ -102,6 +103,8 @@ def _attend(
         backend=backend,
     )
     given = Inputs(query, key, value, mask, key_mask=key_mask)
+    if site is not None and site.routing is not None:
+        settings = site.routing.settings(site, given, settings)
     if watchers() and not return_lse:
         return _attend_watched(given, settings, site, shardings, style).transpose(1, 2)
     out, lse = run(given, settings, shardings)

@@ -1,8 +1,9 @@
 """Every use of a private name of diffusers. It has no public way to add an attention backend."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -135,6 +136,18 @@ def context_of(hook: Any) -> Any:
     """The present `cache_context`, which older versions keep as a name."""
     manager = vars(hook.state_manager)
     return manager.get("_context") or manager.get("_current_context")
+
+
+@contextlib.contextmanager
+def keeping_cache_context(model: nn.Module) -> Iterator[None]:
+    """Resetting a cache also ends the `cache_context` that a pipeline may be in."""
+    hooks = [x for module in model.modules() for x in hooks_on(module).values() if is_cache(x)]
+    managers = [vars(x.state_manager) for x in hooks if hasattr(x, "state_manager")]
+    names = "_context", "_current_context"
+    contexts = [{name: x[name] for name in names if name in x} for x in managers]
+    yield
+    for manager, context in zip(managers, contexts, strict=True):
+        manager.update(context)
 
 
 def current_states(hook: Any) -> list[Any]:

@@ -40,6 +40,7 @@ _ADAPTERS: dict[str, type[HookAdapter]] = {
     "smoothed_energy_guidance_utils.SmoothedEnergyGuidanceHook": QueryBlur,
     "text_kv_cache.TextKVCacheTransformerHook": TextKVCache,
 }
+_IGNORE_ORDER = None, HookAdapter, FirstBlockCache, MagCache, TextKVCache
 
 
 def _origin(hook: Any) -> str:
@@ -68,6 +69,11 @@ def is_known_hook(hook: Any) -> bool:
     is_stock = skips is None or getattr(skips, "__module__", "") == "diffusers.hooks._helpers"
     origin = _origin(hook)
     return (origin in _TOKENWISE_HOOKS or origin in _ADAPTERS) and is_stock
+
+
+def ignores_order(hook: Any) -> bool:
+    """Whether it does the same to tokens in any order, if that is the same in every step."""
+    return is_known_hook(hook) and adapter_for(hook) in _IGNORE_ORDER
 
 
 class _Refused(HookAdapter):

@@ -59,6 +59,8 @@ class Layers(Named):
             if keys:
                 site = Site(streams, queries, keys, parallel and keys[0] in (*plan.split, INFERRED))
                 self._layers |= {path: (x, site) for path, x in modules_at(model, pattern).items()}
+        self._exact = dict(self._layers)
+        self.sparse_sites: list[Site] = []
         self.on_shards = [path for path, (_, site) in self._layers.items() if site.queries]
         self.attention = [layer for layer, _ in self._layers.values()]
         self._served: list[Any] = []
@@ -74,6 +76,12 @@ class Layers(Named):
             check_processor(path, processor_of(layer), self._plan, site.sharded)
         for layer, _ in self._layers.values():
             as_ours(internals.backend_of(processor_of(layer)))
+
+    def set_sparse(self, paths: list[str]) -> None:
+        """Before `serve`. Those layers get sites of their own, which are in `sparse_sites`."""
+        twins = {site: copy.copy(site) for site in {self._exact[x][1] for x in paths}}
+        own = {path: (self._exact[path][0], twins[self._exact[path][1]]) for path in paths}
+        self._layers, self.sparse_sites = self._exact | own, list(twins.values())
 
     def serve(self, member: Any) -> None:
         """With no `member`, each layer runs on Ringlet's counterpart of its own backend."""
@@ -144,7 +152,8 @@ class Layers(Named):
         if stock and site.keys and kind.__name__ in REPLACEMENTS:
             processor.__class__ = REPLACEMENTS[kind.__name__]
         tested = stock and kind.__name__ in _TESTED
-        trusted = tested or not site.sharded or site.keys == (INFERRED,)
+        needs_site = site.sharded or site in self.sparse_sites
+        trusted = tested or not needs_site or site.keys == (INFERRED,)
         has_prompt = site.sharded and replaced_by(kind) is not None
         redirected = has_prompt or not (trusted and internals.uses_dispatcher(processor))
         guard = None if tested or has_prompt else self._guard_for(layer, site, kind)

@@ -25,6 +25,7 @@ from .fallback.forward import has_floats, with_first_floats
 from .image_prompts import scales
 from .layers import Layers
 from .plans.model_plan import ModelPlan
+from .sparsity import SparseAttention
 from .streams import Step, Streams, take_padding
 from .watchers import name_of
 
@@ -35,6 +36,7 @@ class ModelHooks:
     def __init__(self, model: nn.Module, plan: ModelPlan, parallel: bool) -> None:
         self.model, self.plan, self.parallel = model, plan, parallel
         self.member: Any = None  # the backend, if one was set
+        self.sparse: SparseAttention | None = None
         self._parameters = _positional_parameters(model)
         self.streams = Streams(model, plan, SINGLE_DEVICE)
         self.adapted = AdaptedHooks(model, plan, self.streams) if parallel else None
@@ -55,15 +57,19 @@ class ModelHooks:
             self.layers.check()
             self.attached = Attached(model, plan, self.streams)
 
-    def install(self, mesh: Mesh, member: Any) -> None:
+    def install(self, mesh: Mesh, member: Any, sparse: SparseAttention | None = None) -> None:
         model: Any = self.model
         if mesh is not self.streams.mesh:  # Setting a backend needs no word with the peers.
             self._lockstep = Lockstep(model, mesh)
-        self.streams.mesh, self.member = mesh, member
+        self.streams.mesh, self.member, self.sparse = mesh, member, sparse
         if self.adapted:
             self.adapted.install()
         if self.attached:
             self.attached.install()
+        if isinstance(self.layers, Layers):
+            self.layers.set_sparse(sparse.layers if sparse else [])
+            if sparse:
+                sparse.install(self.streams, self.layers.sparse_sites)
         self.layers.serve(member)
         earlier = set(model._forward_pre_hooks)
         self._handles = [
@@ -74,7 +80,7 @@ class ModelHooks:
             self._handles += self.fallback.attach(model)
         if self._lockstep:
             self._handles.append(self._lockstep.attach(model))
-        if self.parallel:
+        if self.parallel or sparse:
             self.streams.attach(model)
         self._pre_hooks = [key for key in model._forward_pre_hooks if key not in earlier]
         model.register_forward_pre_hook = self._register_before_ours
@@ -87,6 +93,8 @@ class ModelHooks:
             self.attached.remove()
         if self.adapted:
             self.adapted.remove()
+        if self.sparse:
+            self.sparse.remove()
         self.streams.detach()
         self.layers.release()
         del self.model._ringlet_hooks, self.model.register_forward_pre_hook
@@ -97,7 +105,7 @@ class ModelHooks:
         try:
             yield
         finally:
-            self.install(self.streams.mesh, self.member)
+            self.install(self.streams.mesh, self.member, self.sparse)
 
     def _register_before_ours(self, *args: Any, **kwargs: Any) -> Any:
         """A hook that ran after ours would get shards, and no padding."""
@@ -122,6 +130,9 @@ class ModelHooks:
                     )
             self.streams.attach(model)
             self.attached.refresh()
+        if self.sparse:
+            self.sparse.check_gradients(given)
+            self.streams.attach(model)
         if self.adapted:
             self.adapted.begin(args, kwargs)
         if self._lockstep and self.streams.mesh.size > 1:
@@ -146,6 +157,8 @@ class ModelHooks:
             settings["what watches torch's attention"] = [name_of(x) for x in watching]
         if self.adapted:
             settings |= self.adapted.settings()
+        if self.sparse and not torch.compiler.is_compiling():
+            settings |= self.sparse.settings()
         if of_adapters := scales(self.layers.attention):
             settings["the IP-Adapter's scales"] = of_adapters
         if self.fallback:

@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from ..common.errors import UnsupportedError
+from ..common.sparsity import Sparsity
 from ..compiler import compile_model
 from ..parallel.config import ParallelConfig
-from ..parallel.mesh import SINGLE_DEVICE, Mesh, flat_mesh_for, mesh_for
+from ..parallel.mesh import SINGLE_DEVICE, flat_mesh_for, mesh_for
 from . import guidance, internals, sharded_weights, vae
 from .caches import reset_caches, step_tables
 from .components import controlnets, denoisers, is_vae, text_encoders, vaes
@@ -22,6 +23,8 @@ from .host_work import convert_output_on_device, replay_text_encoder
 from .model_hooks import ModelHooks, hooks_of
 from .plans import built_in_plan
 from .plans.model_plan import ModelPlan
+from .sparsity import SparseAttention, pinned, sparse_of
+from .sparsity.steps import StepCounter
 
 _log = logging.getLogger("ringlet")
 _REWRITES = f"{__package__}.flux.rewrites"
@@ -34,6 +37,8 @@ def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) ->
     models = denoisers(target)
     all_hooks = [_parallel_hooks(model, plan) for model in models]
     all_hooks += filter(None, map(_hooks_for_controlnet, controlnets(target)))
+    for hooks in all_hooks:
+        hooks.sparse = _sparse_under(hooks)
     stored = [*models, *text_encoders(target)]
     if config.shard_weights:
         for model in stored:
@@ -54,7 +59,7 @@ def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) ->
     for model in stored:
         sharded_weights.shard(model, everyone if config.shard_weights else SINGLE_DEVICE)
     for hooks in all_hooks:
-        hooks.install(mesh, hooks.member)
+        hooks.install(mesh, hooks.member, hooks.sparse)
     if config.cfg_degree > 1:
         guidance.install(models, config)
     for model in vaes(target):
@@ -79,6 +84,12 @@ def _parallel_hooks(model: nn.Module, plan: Any) -> ModelHooks:
     return ModelHooks(model, plan, parallel=True)
 
 
+def _sparse_under(hooks: ModelHooks) -> SparseAttention | None:
+    """The sparsity that the model has now, for these new hooks."""
+    now = sparse_of(hooks.model)
+    return now and SparseAttention(hooks.model, hooks.plan, now.options, now.counter)
+
+
 def _hooks_for_controlnet(model: nn.Module) -> ModelHooks | None:
     """A pipeline is right with its ControlNet whole, so that is no reason to refuse it."""
     try:
@@ -99,14 +110,16 @@ def disable_parallelism(target: Any) -> None:
             hooks.remove()
             reset_caches(model)  # Their state is made of shards.
             if hooks.member:
-                _on_one_device(model).install(SINGLE_DEVICE, hooks.member)
+                _put_on_one_device(hooks)
     for model in (*denoisers(target), *text_encoders(target)):
         sharded_weights.unshard(model)
     for model in vaes(target):
         vae.unshare(model)
 
 
-def set_attention_backend(target: Any, name: str, quantize: bool | str = False) -> None:
+def set_attention_backend(
+    target: Any, name: str, quantize: bool | str = False, sparsity: Sparsity | None = None
+) -> None:
     member = member_for(name, quantize)
     all_hooks = [hooks_of(model) or _on_one_device(model) for model in denoisers(target)]
     for hooks in all_hooks:
@@ -120,8 +133,14 @@ def set_attention_backend(target: Any, name: str, quantize: bool | str = False) 
                 "model has diffusers' own parallelism, which can't use Ringlet's backends. "
                 "Import ContextParallelConfig from ringlet.diffusers instead."
             )
+    sparse = {}
+    if sparsity and sparsity.share:
+        counter = StepCounter(sparsity.exact_steps)
+        sparse = {x: SparseAttention(x.model, x.plan, sparsity, counter) for x in all_hooks}
     for hooks in all_hooks:
-        _put_on(hooks, hooks.streams.mesh, member)
+        if previous := hooks_of(hooks.model):
+            previous.remove()
+        hooks.install(hooks.streams.mesh, member, sparse.get(hooks))
 
 
 def compile(target: Any) -> None:
@@ -132,12 +151,23 @@ def compile(target: Any) -> None:
             around=shared_modulation,
             rewrites=_REWRITES,
             tables=step_tables,
+            variant=_kind_of_step,
         )
     for model in vaes(target):
         vae.replay(model)
     for model in text_encoders(target):
         replay_text_encoder(model)
     convert_output_on_device(target)
+
+
+def _kind_of_step(model: nn.Module) -> Any:
+    sparse = sparse_of(model)
+    return sparse and tuple(sparse.settings().values())
+
+
+def verifying(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """An exact step would say nothing of a model's sparsity."""
+    return pinned(model, is_sparse=True)
 
 
 def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | None:
@@ -151,7 +181,9 @@ def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None] | Non
 def _without_parallelism(hooks: ModelHooks) -> Iterator[None]:
     reset_caches(hooks.model)
     try:
-        with guidance.removed(hooks.model), hooks.removed():
+        with guidance.removed(hooks.model), hooks.removed(), contextlib.ExitStack() as undo:
+            if hooks.sparse:  # diffusers' own attention would differ by more than rounding.
+                undo.callback(_put_on_one_device(hooks).remove)
             yield
     finally:
         reset_caches(hooks.model)
@@ -166,7 +198,9 @@ def _on_one_device(model: nn.Module) -> ModelHooks:
     return ModelHooks(model, built_in_plan(model) or _NO_PLAN, parallel=False)
 
 
-def _put_on(hooks: ModelHooks, mesh: Mesh, member: Any) -> None:
-    if previous := hooks_of(hooks.model):
-        previous.remove()
-    hooks.install(mesh, member)
+def _put_on_one_device(removed: ModelHooks) -> ModelHooks:
+    """With the backend of those hooks, and their sparsity, which needs their plan."""
+    model, sparse = removed.model, removed.sparse
+    hooks = ModelHooks(model, removed.plan, parallel=False) if sparse else _on_one_device(model)
+    hooks.install(SINGLE_DEVICE, removed.member, sparse)
+    return hooks

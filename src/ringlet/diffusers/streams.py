@@ -34,6 +34,14 @@ class Step(NamedTuple):
     padding: dict[tuple[str, ...], Tensor]  # True where visible
 
 
+class Order(NamedTuple):
+    """Another order than the model's own for a stream's tokens, from its split to its gather."""
+
+    stream: str
+    tokens: Tensor  # for each position
+    positions: Tensor  # for each token
+
+
 class _Edit(NamedTuple):
     text: str
     address: Address
@@ -61,6 +69,7 @@ class _Shards(Layout):
 class Streams:
     def __init__(self, model: nn.Module, plan: ModelPlan, mesh: Mesh) -> None:
         self.mesh, self.step = mesh, Step({}, {})
+        self.order: Order | None = None
         self.layout = _Shards(self)
         self._plan = plan
         self._joins = [queries_and_keys(text)[0] for text in plan.attention.values()]
@@ -160,7 +169,15 @@ class Streams:
         return type(value)([*value[:item], change(value[item]), *value[item + 1 :]])
 
     def _gather(self, edit: _Edit, x: Tensor) -> Tensor:
-        return self.sharding((edit.stream,), x, edit.dim).gather(x, edit.dim)
+        whole = self.sharding((edit.stream,), x, edit.dim).gather(x, edit.dim)
+        return self._reordered(edit, whole, edit.dim)
+
+    def _reordered(self, edit: _Edit, x: Tensor, dim: int) -> Tensor:
+        """A user's hook may have resized the input since the order was chosen."""
+        order = self.order
+        if order is None or order.stream != edit.stream or len(order.tokens) != x.shape[dim]:
+            return x
+        return x.index_select(dim, (order.positions if edit.gathers else order.tokens).to(x.device))
 
     def _split(self, edit: _Edit, x: Tensor) -> Tensor:
         dim, ndim = edit.dim if isinstance(edit.dim, tuple) else (edit.dim, x.dim())
@@ -187,7 +204,8 @@ class Streams:
             x = F.pad(x.movedim(dim, -1), (0, extra)).movedim(-1, dim)
         elif length < self.mesh.size and edit.stream not in self._plan.may_be_empty:
             raise self._too_few(edit.stream, length)
-        return Sharding(self.mesh, length + extra).split(x, dim)
+        x = self._reordered(edit, x, dim)
+        return x if self.mesh.size == 1 else Sharding(self.mesh, length + extra).split(x, dim)
 
     def _split_joined(self, edit: _Edit, x: Tensor, dim: int) -> Tensor:
         """One of the streams may be new, and then has the tokens that the others leave."""

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from ..backends.registry import loaded
+from ..backends.registry import BACKENDS, canonical, loaded
 from ..common.errors import UnsupportedError
-from ..dispatch.arguments import quantize_mode
+from ..common.sparsity import Sparsity
+from ..dispatch.arguments import quantize_mode, sparsity_share
 from ..parallel.config import ContextParallelConfig, ParallelConfig, wrap
 from ..parallel.generation import Generation, describers
 from .difference import Difference, compare, tolerance_of
@@ -36,14 +37,48 @@ def disable_parallelism(model: Any) -> None:
     library.disable_parallelism(model)
 
 
-def set_attention_backend(model: Any, name: str, *, quantize: bool | str = False) -> None:
+def set_attention_backend(
+    model: Any,
+    name: str,
+    *,
+    quantize: bool | str = False,
+    sparsity: float = 0.0,
+    exact_text: bool | None = None,
+    exact_steps: int | None = None,
+    exact_layers: int = 1,
+) -> None:
     """Run this model's attention, and no other's, on a backend. It needs no parallelism.
 
-    `quantize` is as in `attention`.
+    Args:
+        quantize: As in `attention`.
+        sparsity: As in `attention`, for a denoiser's attention over its image or video, and for a
+            transformers model's prefill. The other options say what stays exact with it.
+        exact_text: The text in a denoiser's joint attention. It does by default.
+        exact_steps: So many first steps of each generation. By default, those in which the noise
+            has fallen by 5% or less, up to 10.
+        exact_layers: So many first blocks.
     """
     library, model = _integration(model)
     quantize_mode(quantize)
-    library.set_attention_backend(model, loaded(name), quantize)
+    options = Sparsity(sparsity_share(sparsity), exact_text, exact_steps, exact_layers)
+    check_sparsity(options, loaded(name))
+    library.set_attention_backend(model, loaded(name), quantize, options)
+
+
+def check_sparsity(options: Sparsity, backend: str) -> None:
+    """A backend would otherwise refuse only when the exact first steps are over."""
+    if options.exact_text is not None and type(options.exact_text) is not bool:
+        raise TypeError(f"exact_text is {options.exact_text!r}. Pass True or False.")
+    steps = 0 if options.exact_steps is None else options.exact_steps
+    for name, count in {"exact_steps": steps, "exact_layers": options.exact_layers}.items():
+        if type(count) is not int or count < 0:
+            error = ValueError if type(count) is int else TypeError
+            raise error(f"{name} is {count!r}. Pass a whole number, 0 or more.")
+    kernel = BACKENDS.get(canonical(backend))
+    if options.share and kernel and "block_mask" not in kernel.features:
+        raise UnsupportedError(
+            f"sparsity is {options.share}, but backend {backend!r} can't skip blocks. Use 'auto'."
+        )
 
 
 def compile(model: Any) -> None:
@@ -67,7 +102,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Difference:
     tolerance = tolerance_of(model, library.is_quantized(model))
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), library.verifying(model):
             output = model.eval()(*args, **kwargs)
             with unsharded:
                 return compare(output, model(*args, **kwargs), tolerance)

@@ -52,7 +52,7 @@ def attend(
     if dropout and not module.training:  # Some layers leave this to the function.
         dropout = 0.0
     # A module's `getattr` takes microseconds to find nothing.
-    backend, quantize = module.__dict__.get("_ringlet_backend", ("auto", False))
+    backend, quantize, routing = module.__dict__.get("_ringlet_backend", ("auto", False, None))
     mask, sharding = attention_mask, None
     if ringlet_shards is not None:
         mask, sharding = ringlet_shards.causal or mask, ringlet_shards.sharding
@@ -83,6 +83,8 @@ def attend(
         backend=backend,
         memory_order="bshd",
     )
+    if routing is not None:
+        settings = routing.settings(Inputs(query, key, value, dense, s_aux), sharding, settings)
     if documents is None:
         given = Inputs(query, key, value, dense, s_aux, key_mask)
         if row_sinks is not None:  # [batch, heads, queries, 1], where kernels take one for a head

@@ -6,11 +6,13 @@ from typing import Any
 
 from ..attachments import check_adapters
 from ..common.errors import UnsupportedError
+from ..common.sparsity import Sparsity
 from ..compiler import compile_model
 from ..parallel.config import ParallelConfig
 from ..parallel.mesh import mesh_for
 from .attention import NAME
 from .parallelism import Parallelism
+from .sparsity import routings
 from .visibility import FAMILIES
 
 
@@ -52,15 +54,23 @@ def disable_parallelism(model: Any) -> None:
             inner.set_attn_implementation(parallelism.own_attention)
 
 
-def set_attention_backend(model: Any, name: str, quantize: bool | str = False) -> None:
+def set_attention_backend(
+    model: Any, name: str, quantize: bool | str = False, sparsity: Sparsity | None = None
+) -> None:
     inner = _inner(model)
+    sparse = routings(inner, sparsity) if sparsity else {}
     _switch(inner)
     for module in inner.modules():
-        module._ringlet_backend = name, quantize
+        module._ringlet_backend = name, quantize, sparse.get(module)
+    inner._ringlet_sparsity = sparsity if sparsity and sparsity.share else None
 
 
 def compile(model: Any) -> None:
     compile_model(model, any_length=True)
+
+
+def verifying(model: Any) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def unsharded(model: Any) -> contextlib.AbstractContextManager[None] | None:

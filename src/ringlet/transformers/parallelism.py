@@ -73,7 +73,11 @@ class Parallelism:
     def _compare_with_peers(self, given: dict[str, Any]) -> Tensor:
         names = (_tokens(given)[0], "attention_mask", "position_ids", "cu_seq_lens_q")
         tensors = {x: given[x] for x in (*names, "ringlet_labels") if torch.is_tensor(given.get(x))}
-        settings = {x: True for x, value in given.items() if x.startswith("output_") and value}
+        settings: dict[str, Any] = {
+            x: True for x, value in given.items() if x.startswith("output_") and value
+        }
+        if sparsity := self._inner.__dict__.get("_ringlet_sparsity"):
+            settings["the sparsity"] = sparsity
         try:
             return self._lockstep.compare(tensors, settings)
         except ValueError as error:

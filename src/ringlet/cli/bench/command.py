@@ -16,6 +16,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 from ...backends.registry import canonical
+from ...dispatch.arguments import sparsity_share
 from ...dispatch.calls import explain
 from ..info import machine
 from .baselines import Implementation, in_fp8, installed_peers, ringlet_on
@@ -82,8 +83,8 @@ def bench(
         bool,
         Option(
             "--model",
-            help="Time a whole step: of flux-1024, flux-2048, wan-480p or tiny beside diffusers, "
-            "or of llama-1b or llama-tiny beside sdpa.",
+            help="Time a whole step: of flux-1024, flux-2048, wan-480p, wan-720p, tiny or wan-tiny "
+            "beside diffusers, or of llama-1b or llama-tiny beside sdpa.",
         ),
     ] = False,
     generation: Annotated[
@@ -106,6 +107,9 @@ def bench(
         Path | None, Option("--json", dir_okay=False, help="Also save here.")
     ] = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Also draw here.")] = None,
+    sparsity: Annotated[
+        float, Option(help="Add that sparsity. A model's step is then past the exact first ones.")
+    ] = 0.0,
 ) -> None:
     """Measure Ringlet beside every installed peer. With no shape, a GPU runs all presets."""
     on_gpu = torch.cuda.is_available()
@@ -113,7 +117,12 @@ def bench(
     dtype = dtype or (Dtype.bfloat16 if on_gpu else Dtype.float32)
     backends = [canonical(name) for name in backend or ["auto"]]
     flags: dict[str, Any] = {"causal": causal, "backward": backward, "graph": graph}
-    flags |= {"fp8": fp8, "quantize": quantize, "eager": eager}
+    flags |= {
+        "fp8": fp8,
+        "quantize": quantize,
+        "eager": eager,
+        "sparsity": sparsity_share(sparsity),
+    }
     for name, file in (("--json", json_file), ("--chart", chart)):
         if file and not file.parent.is_dir():
             raise ValueError(f"{name} {file} isn't in an existing folder. Create the folder first.")
@@ -123,6 +132,11 @@ def bench(
     model = model or bool(jobs)
     if cfg and not generation:
         raise ValueError(f"--cfg is {cfg}, which is for a whole generation. Add --generation.")
+    if sparsity and (jobs or backward):
+        raise ValueError(
+            f"--sparsity is {sparsity}, which is timed in one forward. Leave out "
+            f"--{jobs[0] if jobs else 'backward'}."
+        )
     if layers and not model:
         raise ValueError(f"--layers is {layers}, which is for a model. Add --model.")
 
@@ -135,19 +149,20 @@ def bench(
             raise ValueError(f"{given[0]} doesn't go with a model or degrees. Leave it out.")
         shapes = shapes or (["flux-1024"] if on_gpu else ["tiny" if model else _ON_CPU])
         decoders = [shape for shape in shapes if model and shape in DECODERS and not jobs]
-        if decoders and (ring or ulysses or quantize):
+        if decoders and (ring or ulysses or quantize or sparsity):
             raise ValueError(
-                f"{decoders[0]} is timed on one device, exactly. Leave out degrees and --quantize."
+                f"{decoders[0]} is timed on one device, exactly. Leave out degrees, --quantize "
+                "and --sparsity."
             )
         settings = causal, quantize, layers, backends[0], dtype.value, rounds
         points = [
-            Point._make([shape, model, *degrees, *settings, "step", 1])
+            Point._make([shape, model, *degrees, *settings, "step", 1, sparsity])
             for shape in shapes
             if shape not in decoders and not jobs
             for degrees in degrees_to_measure(ring or [], ulysses or [])
         ]
         points += [
-            Point._make([shape, model, *degrees, *settings, job, branches])
+            Point._make([shape, model, *degrees, *settings, job, branches, 0.0])
             for shape, job in itertools.product(shapes, jobs)
             for branches, *degrees in degrees_of_job(shape, cfg, ring or [], ulysses or [])
         ]
@@ -245,6 +260,8 @@ def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list
     if workload.quantize:  # A file is for seeing the error, however small its tensors are.
         quantize = "always" if workload.file else True
         ours.append(ringlet_on(backend, f"{label}, quantize={quantize}", quantize=quantize))
+    if workload.sparsity:
+        ours.append(ringlet_on(backend, f"{label}, sparse", sparsity=workload.sparsity))
     if workload.quantize or workload.fp8:
         ours.append(in_fp8(ours[0], exact=workload.fp8))
     return ours

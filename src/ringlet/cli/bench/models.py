@@ -27,10 +27,10 @@ def _flux_input(side: int, text: int, config: Any) -> dict[str, Tensor]:
     }
 
 
-def _wan_input(config: Any) -> dict[str, Tensor]:
+def _wan_input(latents: tuple[int, int, int], text: int, config: Any) -> dict[str, Tensor]:
     return {
-        "hidden_states": torch.randn(1, config.in_channels, 21, 60, 104),  # 81 frames of 480p
-        "encoder_hidden_states": torch.randn(1, 512, config.text_dim),
+        "hidden_states": torch.randn(1, config.in_channels, *latents),
+        "encoder_hidden_states": torch.randn(1, text, config.text_dim),
         "timestep": torch.tensor([500.0]),
     }
 
@@ -66,11 +66,16 @@ _TINY = {
     "num_attention_heads": 8,
     "attention_head_dim": 16,
 }
-_WAN = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+_WAN = "WanTransformer3DModel"
+_WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+_WAN_TINY = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32, "num_layers": 2}
 MODELS = {
     "flux-1024": Model(_FLUX, _DEV, functools.partial(_flux_input, 64, 512)),
     "flux-2048": Model(_FLUX, _DEV, functools.partial(_flux_input, 128, 512)),
-    "wan-480p": Model("WanTransformer3DModel", _WAN, _wan_input),
+    # 81 frames each
+    "wan-480p": Model(_WAN, _WAN_1_3B, functools.partial(_wan_input, (21, 60, 104), 512)),
+    "wan-720p": Model(_WAN, _WAN_1_3B, functools.partial(_wan_input, (21, 90, 160), 512)),
+    "wan-tiny": Model(_WAN, _WAN_TINY, functools.partial(_wan_input, (5, 24, 32), 8)),
     "tiny": Model(
         _FLUX, _DEV | _TINY | {"axes_dims_rope": (4, 6, 6)}, functools.partial(_flux_input, 8, 8)
     ),
@@ -103,11 +108,18 @@ class Steps:
     def _step_of(self, model: Any) -> Step:
         return lambda: model(**self._input, return_dict=False)[0]
 
-    def ours(self, config: ContextParallelConfig, backend: str, quantize: bool = False) -> Step:
+    def ours(
+        self,
+        config: ContextParallelConfig,
+        backend: str,
+        quantize: bool = False,
+        sparsity: float = 0.0,
+    ) -> Step:
+        """With `sparsity`, it is a step past the exact first ones."""
         model = self._twin()
         if config != ContextParallelConfig():
             enable_parallelism(model, config)
-        set_attention_backend(model, backend, quantize=quantize)
+        set_attention_backend(model, backend, quantize=quantize, sparsity=sparsity, exact_steps=0)
         compile(model)
         return self._step_of(model)
 

@@ -51,6 +51,7 @@ class Point(NamedTuple):
     rounds: int
     job: str = "step"  # or "generation", or "vae"
     cfg: int = 1
+    sparsity: float = 0.0
 
     @property
     def ranks(self) -> int:
@@ -146,6 +147,7 @@ def measure_point(point: Point) -> dict[str, Any] | None:
     place = " x ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one device"
     parts = [point.shape, _TITLES[point.job] if point.is_model else "attention"]
     parts += ["causal"] * point.causal + [f"{point.layers} layers"] * bool(point.layers)
+    parts += [f"sparsity {point.sparsity}"] * bool(point.sparsity)
     parts.append(f"one rank of {place}, wire time excluded" if is_faked else place)
     title = {"name": ", ".join(parts), **point._asdict(), "wireless": is_faked}
     return title | {"results": list(results.values())}
@@ -179,6 +181,11 @@ def _steps(point: Point, config: ContextParallelConfig, device: torch.device) ->
     entrants[OURS] = functools.partial(steps.ours, config, point.backend)
     if point.quantize:
         entrants[f"{OURS}, quantize=True"] = functools.partial(entrants[OURS], quantize=True)
+    if point.sparsity:
+        entrants[f"{OURS}, sparse"] = functools.partial(entrants[OURS], sparsity=point.sparsity)
+    if point.sparsity and point.quantize:
+        both = functools.partial(entrants[f"{OURS}, sparse"], quantize=True)
+        entrants[f"{OURS}, sparse, quantize=True"] = both
     if point.ranks > 1:
         entrants[ALONE] = functools.partial(steps.ours, ContextParallelConfig(), point.backend)
     return entrants
@@ -192,10 +199,14 @@ def _attentions(point: Point, config: ContextParallelConfig, device: torch.devic
     order = balanced_order(point.ring, workload.causal, workload.window)
     sharding = Sharding(config, workload.shape[2], order)
     shards = [sharding.split(x, 1) for x in whole]
-    return {
+    entrants = {
         ALONE: lambda: lambda: attention(*whole, **options),
         OURS: lambda: lambda: attention(*shards, sharding=sharding, **options),
     }
+    if point.sparsity:
+        sparse = options | {"sharding": sharding, "sparsity": point.sparsity}
+        entrants[f"{OURS}, sparse"] = lambda: lambda: attention(*shards, **sparse)
+    return entrants
 
 
 def _warm_up(

@@ -3,12 +3,15 @@
 import importlib.util
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch.distributed as dist
 from typer import Argument, Option
 
 from ...backends import registry
+from ...common.sparsity import Sparsity
+from ...dispatch.arguments import sparsity_share
+from ...models.calls import check_sparsity
 from ...shapes.pictures import read_prompt
 from ..devices import accelerators
 from ..failure import one_line
@@ -48,12 +51,27 @@ def generate(
         Path | None,
         Option("--output", "-o", readable=False, help="Default: ringlet.png, or ringlet.mp4."),
     ] = None,
+    sparsity: Annotated[
+        float, Option(help="Approximate this share of attention's blocks, where faster. Try 0.8.")
+    ] = 0.0,
+    exact_steps: Annotated[
+        int | None,
+        Option(min=0, help="The first steps, without sparsity. Default: until noise falls by 5%."),
+    ] = None,
+    exact_layers: Annotated[
+        int | None, Option(min=0, help="The first blocks, without sparsity. Default: 1.")
+    ] = None,
+    exact_text: Annotated[
+        bool | None, Option(help="Keep the text's attention out of sparsity. Default: yes.")
+    ] = None,
 ) -> None:
     """Generate an image or a video, sharing each step among ranks."""
     for package in ("diffusers", "transformers", "PIL"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"{package} is missing. Run `pip install 'ringlet[models]'`.")
     registry.require(backend, "--backend")
+    exact = {"exact_text": exact_text, "exact_steps": exact_steps, "exact_layers": exact_layers}
+    sparse = _sparsity(sparsity, exact, backend)
     ring, ulysses = _degrees(ring, ulysses)
     if output and os.environ.get("RANK", "0") == "0":  # Other nodes needn't have the folder.
         from .saving import check_output
@@ -79,6 +97,7 @@ def generate(
         seed,
         verify,
         str(output) if output else None,
+        sparse,
     )
     # If NCCL registers a CUDA graph's buffers, it can hang on torch's expandable segments.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
@@ -91,6 +110,15 @@ def generate(
             raise RuntimeError(one_line(error)) from error
     else:
         launch(job)
+
+
+def _sparsity(share: float, exact: dict[str, Any], backend: str) -> dict[str, Any]:
+    given = {name: value for name, value in exact.items() if value is not None}
+    check_sparsity(Sparsity(sparsity_share(share), **given), backend)
+    for name, value in () if share else given.items():
+        flag = f"--{name.replace('_', '-')}"
+        raise ValueError(f"{flag} is {value}, which is for sparse attention. Add --sparsity 0.8.")
+    return {"sparsity": share, **given} if share else {}
 
 
 def _degrees(ring: int | None, ulysses: int | None) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """What the command asks of its ranks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
@@ -19,3 +19,4 @@ class Job(NamedTuple):
     seed: int
     verify: bool
     output: str | None
+    sparsity: dict[str, Any]  # those arguments of `set_attention_backend`, if there is any

@@ -34,7 +34,7 @@ def run(job: Job) -> None:
     is_video, models = bool(_frames_argument(type(pipeline))), denoisers(pipeline)
     if parallel:
         enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
-    set_attention_backend(pipeline, job.backend, quantize=job.quantize)
+    set_attention_backend(pipeline, job.backend, quantize=job.quantize, **job.sparsity)
     is_long = device.type == "cuda" and (is_video or (job.steps or 0) >= _STEPS_THAT_REPAY)
     if compiled := is_long if job.compile is None else job.compile:
         compile(pipeline)
@@ -51,9 +51,10 @@ def run(job: Job) -> None:
     if not result.isfinite().all():
         raise RuntimeError("The result has NaN or infinite pixels, so it wasn't saved.")
     save(result, output, job.fps)
+    sparse = f", sparsity {job.sparsity['sparsity']}" if job.sparsity else ""
     print(
         f"Saved {output}: backend {_backend_used(models[0], job.backend)}"
-        f"{' with --quantize' * job.quantize}{', compiled' * compiled}, "
+        f"{' with --quantize' * job.quantize}{sparse}{', compiled' * compiled}, "
         f"ring {job.ring} x Ulysses {job.ulysses}, {seconds:.2f} s on {device.type}",
         flush=True,
     )

@@ -1,8 +1,11 @@
-"""`--verify`: the same work on one device, with diffusers' own attention."""
+"""`--verify`: the same work on one device, with diffusers' own attention.
+
+That has no sparsity, so sparse steps are repeated on Ringlet's.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +13,15 @@ from torch.utils._pytree import tree_map_only
 
 from ... import disable_parallelism
 from ...compiler import uncompile_model
+from ...diffusers.sparsity import pinned, sparse_of
 from ...models.difference import compare, tolerance_of
+
+
+class _Step(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+    is_sparse: bool
 
 
 class Verification:
@@ -18,7 +29,7 @@ class Verification:
 
     def __init__(self, models: list[Any], quantized: bool = False) -> None:
         self._allowed = max(tolerance_of(model, quantized) for model in models)
-        self._steps: dict[Any, list[Any]] = {model: [] for model in models}  # first and latest
+        self._steps: dict[Any, list[_Step]] = {model: [] for model in models}  # first and latest
         self._calls = {model: model._compiled_call_impl for model in models}
         for model in models:  # A hook would keep the step out of its CUDA graph.
             model._compiled_call_impl = functools.partial(self._note_step, model)
@@ -26,21 +37,24 @@ class Verification:
     def _note_step(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = _copy((args, kwargs))
         output = (self._calls[model] or model._call_impl)(*args, **kwargs)
-        self._steps[model] = [*self._steps[model][:1], (*given, _copy(output))]
+        sparse = sparse_of(model)
+        step = _Step(*given, _copy(output), sparse is not None and sparse.is_sparse)
+        self._steps[model] = [*self._steps[model][:1], step]
         return output
 
     @torch.no_grad()
     def finish(self, result: Tensor, draw: Callable[[], Tensor]) -> None:
-        outputs, expected = [], []
-        for model, steps in self._steps.items():
+        for model in self._steps:
             model._compiled_call_impl = self._calls[model]
             uncompile_model(model)
             disable_parallelism(model)
+        pairs = self._repeat(is_sparse=True)
+        sparse_drawing = draw() if pairs else None
+        for model in self._steps:
             model.reset_attention_backend()
-            outputs += [output for _, _, output in steps]
-            expected += [model(*args, **kwargs) for args, kwargs, _ in steps]
-        step = compare(outputs, expected, self._allowed)
-        pixels = (result - draw()).abs() * 255
+        pairs += self._repeat(is_sparse=False)
+        step = compare([x for x, _ in pairs], [x for _, x in pairs], self._allowed)
+        pixels = (result - (draw() if sparse_drawing is None else sparse_drawing)).abs() * 255
         print(
             f"Difference from one device: {step.relative:.1e} in a step (rounding allows "
             f"{step.tolerance:.0e}); pixels differ by {pixels.mean():.2g} of 255 on average, "
@@ -49,6 +63,15 @@ class Verification:
         if not step:
             raise RuntimeError("--verify failed: the difference is beyond rounding.")
         print("Verified.", flush=True)
+
+    def _repeat(self, is_sparse: bool) -> list[tuple[Any, Any]]:
+        """The steps of one kind: each one's output, and what the model makes of its input now."""
+        pairs = []
+        for model, steps in self._steps.items():
+            with pinned(model, is_sparse):
+                chosen = [step for step in steps if step.is_sparse == is_sparse]
+                pairs += [(step.output, model(*step.args, **step.kwargs)) for step in chosen]
+        return pairs
 
 
 def _copy(tree: Any) -> Any:

@@ -19,6 +19,7 @@ from ...parallel.agreement import Header
 from ...parallel.lockstep import WeightCheck
 from ...parallel.same_input import digests_of
 from ..caches import reset_caches
+from ..outer_call import SPARSE
 from . import known_models
 from .batches import Batch
 from .calls import Call
@@ -266,6 +267,8 @@ class Branches:
                 fields[f"the numbers in {name}"] = numbers
         fields["the layers that are skipped"] = survey.skipped_layers
         fields["the IP-Adapter's scales"] = [x.scale for x in survey.ip_adapters]
+        if sparse := vars(self.model).get(SPARSE):
+            fields |= sparse.settings()
         return Header(fields | {"the branches that run it, which follow from its hooks": runners})
 
     def _may_wait(self, header: Header, device: torch.device) -> bool:

@@ -15,6 +15,7 @@ COGVIEW4 = ModelPlan(
     may_be_empty=("text",),
     refuse=("attention_mask",),  # Its processor makes it a bias of the shard's size.
     whole=("patch_embed",),
+    sparse=("image",),
 )
 
 COGVIEW3_PLUS = replace(COGVIEW4, processors=("CogVideoXAttnProcessor2_0",))

@@ -22,4 +22,5 @@ COSMOS = ModelPlan(
     },
     processors=("CosmosAttnProcessor2_0", "CosmosAttnProcessor2_5"),
     whole=("patch_embed", "time_embed"),
+    sparse=("video",),
 )

@@ -23,6 +23,7 @@ FLUX = ModelPlan(
     },
     processors=("FluxAttnProcessor",),
     may_be_empty=("text", "image"),
+    sparse=("image",),
 )
 
 FLUX2 = replace(
@@ -75,4 +76,5 @@ FLUX3 = ModelPlan(
     processors=("Flux3AttnProcessor",),
     may_be_padded=("text", "reference"),  # Each first attends to itself alone.
     may_be_absent=("reference",),
+    sparse=("image", "reference"),
 )

@@ -22,4 +22,6 @@ HIDREAM = ModelPlan(
         "single_stream_blocks.*.block.attn1": _ALL,
     },
     processors=("HiDreamAttnProcessor",),
+    sparse=("image",),
+    timestep="timesteps",
 )

@@ -15,6 +15,7 @@ HUNYUAN_IMAGE = ModelPlan(
     },
     processors=("HunyuanImageAttnProcessor",),
     whole=("x_embedder", "context_embedder_2"),
+    sparse=("image",),
 )
 
 HUNYUAN_DIT = ModelPlan(
@@ -32,4 +33,5 @@ HUNYUAN_DIT = ModelPlan(
         "PAGCFGHunyuanAttnProcessor2_0",
     ),
     whole=("text_embedder",),
+    sparse=("image",),
 )

@@ -24,6 +24,7 @@ HUNYUAN_VIDEO = ModelPlan(
     },
     processors=("HunyuanVideoAttnProcessor2_0",),
     whole=("x_embedder", "image_embedder", "context_embedder_2"),
+    sparse=("video",),
 )
 
 HUNYUAN_VIDEO_15 = replace(
@@ -37,6 +38,7 @@ PAN2 = ModelPlan(
     processors=("PAN2AttnProcessor",),
     whole=("x_embedder", "context_embedder"),
     may_be_empty=("text",),
+    sparse=("video",),
 )
 
 MOCHI = replace(
@@ -44,6 +46,7 @@ MOCHI = replace(
     attention={"transformer_blocks.*.attn1": "video + text", "time_embed": None},
     processors=("MochiAttnProcessor2_0",),
     whole=("patch_embed",),
+    timestep="1000 - timestep",
 )
 
 COGVIDEOX = ModelPlan(
@@ -56,6 +59,7 @@ COGVIDEOX = ModelPlan(
     processors=("CogVideoXAttnProcessor2_0", "FusedCogVideoXAttnProcessor2_0"),
     whole=("patch_embed", "embedding_dropout"),
     may_be_empty=("text",),
+    sparse=("video",),
 )
 
 EASYANIMATE = replace(

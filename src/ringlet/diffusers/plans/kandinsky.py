@@ -23,6 +23,7 @@ KANDINSKY5 = ModelPlan(
         "out_layer",
         *[f"{_BLOCKS}.*.cross_attention.{name}" for name in _OF_KEYS],
     ),
+    sparse=("video",),
 )
 
 KANDINSKY6 = ModelPlan(
@@ -50,4 +51,5 @@ KANDINSKY6 = ModelPlan(
         "out_layer",
         *[f"{_BLOCKS}.*.*.cross_attention.{name}" for name in _OF_KEYS],
     ),
+    sparse=("video",),
 )

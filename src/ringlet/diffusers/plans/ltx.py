@@ -12,6 +12,7 @@ LTX = ModelPlan(
     padding={"encoder_attention_mask": "text"},
     processors=("LTXVideoAttnProcessor",),
     whole=("caption_projection",),
+    sparse=("video",),
 )
 
 LTX2 = ModelPlan(
@@ -42,4 +43,5 @@ LTX2 = ModelPlan(
     padding={"encoder_attention_mask": "text", "audio_encoder_attention_mask": "audio text"},
     processors=("LTX2AudioVideoAttnProcessor", "LTX2PerturbedAttnProcessor"),
     whole=("caption_projection", "audio_caption_projection"),
+    sparse=("video",),
 )

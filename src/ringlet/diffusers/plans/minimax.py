@@ -17,4 +17,6 @@ MINIMAX_H3 = ModelPlan(
     attention={"transformer_blocks.*.attn": "tokens", "token_refiner": None},
     processors=("MiniMaxH3AttnProcessor", "MiniMaxH3ImageAttnProcessor"),
     whole=("proj_in", "audio_proj_in", "context_embedder"),
+    sparse=("tokens",),
+    timestep="1 - timestep",
 )

@@ -40,6 +40,10 @@ class ModelPlan:
         refuse: The model's arguments that must be None.
         whole: Modules outside the blocks that see no shards, such as an embedder of the text.
         borrowed: Modules that belong to another model, whose plan serves them.
+        sparse: The streams whose self- and joint attention `sparsity` may approximate. Those that
+            a layer joins to them count as text.
+        timestep: The model's argument that tells `sparsity` the first steps. One that rises is
+            subtracted from its end, as in "1 - t".
     """
 
     split: Mapping[str, Mapping[str, int | tuple[int, int] | str]]
@@ -54,6 +58,8 @@ class ModelPlan:
     may_be_absent: tuple[str, ...] = ()
     may_change_length: tuple[str, ...] = ()
     borrowed: tuple[str, ...] = ()
+    sparse: tuple[str, ...] = ()
+    timestep: str = "timestep"
 
 
 class Address(NamedTuple):

@@ -12,4 +12,5 @@ PIXART = ModelPlan(
     padding={"attention_mask": "image", "encoder_attention_mask": "text"},
     processors=("AttnProcessor2_0", "FusedAttnProcessor2_0"),
     whole=("caption_projection",),
+    sparse=("image",),
 )

@@ -22,6 +22,7 @@ QWEN_IMAGE = ModelPlan(
     processors=("QwenDoubleStreamAttnProcessor2_0",),
     whole=("txt_norm", "txt_in"),
     may_be_padded=("text",),  # A prompt can be six tokens, and RoPE fails on none.
+    sparse=("image",),
 )
 
 QWEN_IMAGE_CONTROLNET = replace(

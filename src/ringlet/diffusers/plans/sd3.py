@@ -15,6 +15,7 @@ SD3 = ModelPlan(
         "transformer_blocks.*.attn2": "image",
     },
     processors=("JointAttnProcessor2_0", "FusedJointAttnProcessor2_0"),
+    sparse=("image",),
 )
 
 SD3_CONTROLNET = replace(
@@ -40,4 +41,5 @@ AURAFLOW = ModelPlan(
     },
     processors=("AuraFlowAttnProcessor2_0", "FusedAuraFlowAttnProcessor2_0"),
     whole=("context_embedder",),
+    sparse=("image",),
 )

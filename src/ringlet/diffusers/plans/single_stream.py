@@ -24,6 +24,7 @@ KREA2 = ModelPlan(
     attention={"transformer_blocks.*.attn": "tokens", "text_fusion": None},
     processors=("Krea2AttnProcessor",),
     whole=("img_in", "txt_in", "final_layer"),
+    sparse=("tokens",),
 )
 
 PRX = ModelPlan(

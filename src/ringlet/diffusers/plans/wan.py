@@ -28,6 +28,7 @@ WAN = ModelPlan(
         "condition_embedder.text_embedder",
         "condition_embedder.image_embedder",
     ),
+    sparse=("video",),
 )
 
 HELIOS = replace(

@@ -29,6 +29,8 @@ Z_IMAGE = ModelPlan(
     processors=("ZSingleStreamAttnProcessor",),
     may_change_length=("image",),
     whole=("all_x_embedder", "cap_embedder"),
+    sparse=("tokens",),
+    timestep="1 - t",
 )
 
 # Its blocks pass on a stack of all their results. One variant also refines the image with
@@ -71,4 +73,6 @@ LUMINA2 = ModelPlan(
     attention={"noise_refiner.*.attn": "image", "layers.*.attn": "tokens", "context_refiner": None},
     processors=("Lumina2AttnProcessor2_0",),
     whole=("rope_embedder", "x_embedder", "time_caption_embed"),
+    sparse=("tokens",),
+    timestep="1 - timestep",
 )
