@@ -25,6 +25,8 @@ from .prepared import find_prepared_call, forget_prepared_calls, prepare
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
+else:
+    BlockMask = Any  # for `typing.get_type_hints`, since that import takes seconds
 
 
 def attention(

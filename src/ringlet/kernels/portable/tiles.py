@@ -201,21 +201,22 @@ def next_columns(
     EDGE: tl.constexpr,
     V: tl.constexpr,
 ) -> tuple:
-    """The first column of an edge or interior tile, which columns to load, and its kept cells.
-
-    With partial blocks, the tile's slot follows its cells.
+    """The first column of an edge or interior tile, which to load, and its kept cells and slot.
 
     Padding may hold NaN, and a weight of 0 wouldn't hide that, so it is loaded as zeros.
     """
-    cells = (0, 0, 0)
+    cells = (0, 0, 0, 0)
     if V.bool_mask or V.block_mask:
         skipped = tl.load(listed[0] + tile_lists.FULL_COUNT) if EDGE else 0
         entry = tl.load(listed[0] + tile_lists.FIRST_ENTRY + skipped + index)
         left = (entry >> tile_lists.INDEX_SHIFT) * V.columns - listed[1]
-        cells = (entry >> tile_lists.PATTERN_SHIFT, listed[2] + block_range.top, listed[3] + left)
+        slot = 0
         if V.mask_mod and EDGE:
-            slots = extras.lists.slots + listed[4]
-            cells += (tl.load(slots + tile_lists.FIRST_ENTRY + skipped + index),)
+            slot = tl.load(
+                extras.lists.slots + listed[4] + tile_lists.FIRST_ENTRY + skipped + index
+            )
+        pattern = entry >> tile_lists.PATTERN_SHIFT
+        cells = (pattern, listed[2] + block_range.top, listed[3] + left, slot)
     elif EDGE:
         left = block_range.edge_begin + index * V.columns
         left += tl.where(
@@ -237,7 +238,7 @@ def next_columns(
 
 @triton.jit
 def _in_kept_cells(cells: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    pattern, top, left = cells[0], cells[1], cells[2]
+    pattern, top, left, _ = cells
     rows = (top % tile_lists.CELL + tl.arange(0, V.rows)) // tile_lists.CELL
     columns = (left % tile_lists.CELL + tl.arange(0, V.columns)) // tile_lists.CELL
     return pattern >> (3 * rows[:, None] + columns[None, :]) & 1 != 0

@@ -59,7 +59,7 @@ def _sizes_and_extras(variant: Variant) -> tuple[Sizes, Extras]:
     if lists_tiles.fn(variant):
         lists = TileLists(table, (_INT,) * 3, table, (long, long, _INT, _INT))
     if variant.mask_mod:
-        lists = TileListsWithSlots(*lists, table, table, (_INT,) * 3)
+        lists = TileListsWithSlots._make((*lists, table, table, (_INT,) * 3))
     of_bias: Any = (_INT,) if variant.bias else ()
     if variant.bias_grad:
         of_bias += (_unaligned(torch.float32), *[long] * 4)
