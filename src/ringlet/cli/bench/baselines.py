@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def installed_peers(device: torch.device) -> list[Implementation]:
         ("FA2", "flash_attn", _flash),
         ("FA3", "flash_attn_interface", _flash),
         ("FA3 (fa3-fwd)", "fa3_fwd_interface", _flash),
-        ("FA4", "flash_attn.cute", _flash),
+        ("FA4", "flash_attn.cute", _flash4),
         ("Sage", "sageattention", _sage),
     ]
     for name, module, adapter in packages:
@@ -108,9 +109,15 @@ def _flex(q: Tensor, k: Tensor, mask: Any = None, **others: Any) -> Attend:
     _refuse(others)
     if not isinstance(mask, BlockSparseMask):
         raise UnsupportedError("it is timed on block masks only")
-    counts, indices = mask.keep.sum(3).int(), (~mask.keep).byte().argsort(dim=3, stable=True).int()
-    blocks = BlockMask.from_kv_blocks(0 * counts, 0 * indices, counts, indices, mask.block_size)
+    blocks = BlockMask.from_kv_blocks(*_block_lists(mask.keep), mask.block_size)
     return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+
+
+def _block_lists(keep: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's count and indices of partial blocks, of which there are none, and of full ones."""
+    keep = keep.contiguous()
+    counts, indices = keep.sum(3).int(), (~keep).byte().argsort(dim=3, stable=True).int()
+    return 0 * counts, 0 * indices, counts, indices
 
 
 def _packed_cudnn(qkv: Any, lengths: Any, dropout_p: float, causal: bool) -> Tensor:
@@ -137,6 +144,21 @@ def _flash(
         return result[0] if isinstance(result, tuple) else result
 
     return attend
+
+
+def _flash4(package: Any, q: Tensor, k: Tensor, **options: Any) -> Attend:
+    """A block mask is listed as for FlexAttention, and transposed for the backward."""
+    if not isinstance(options.get("mask"), BlockSparseMask):
+        return _flash(package, q, k, **options)
+    mask = options.pop("mask")
+    _refuse(options)  # A full block isn't masked, even on the diagonal.
+    # Without the second argument, its backward would silently be dense.
+    sides = {"block_sparse_tensors": mask.keep, "block_sparse_tensors_bwd": mask.keep.mT}
+    if not sides.keys() <= inspect.signature(package.flash_attn_func).parameters.keys():
+        raise UnsupportedError("this version takes no block mask; flash-attn-4 4.0.0b36 does")
+    lists = package.block_sparsity.BlockSparseTensorsTorch
+    given = {name: lists(*_block_lists(x), block_size=mask.sizes) for name, x in sides.items()}
+    return _flash(package, q, k, **given)
 
 
 def _sage(package: Any, q: Tensor, k: Tensor, causal: bool = False, **others: Any) -> Attend:
