@@ -19,9 +19,9 @@ HONOURED = {
     "triton": set(OPTIONS),
     "hopper": set(OPTIONS),
     "cpu": _CAUSAL | {"key_mask", "bool_mask", "block_mask"},
-    "cudnn": _CAUSAL,
+    "cudnn": _CAUSAL | {"key_mask", "bool_mask"},
     "torch_flash": _CAUSAL | {"window"},
-    "torch_efficient": _CAUSAL | {"value_size"},
+    "torch_efficient": _CAUSAL | {"value_size", "key_mask", "bool_mask", "added_mask"},
 }
 
 
@@ -63,7 +63,8 @@ def test_the_lse_is_natural_fp32_and_of_one_shape(place):
 @pytest.mark.parametrize("place", ALL_BACKENDS)
 def test_an_additive_mask_keeps_its_meaning(place):
     mask = torch.tensor([0, -1, -10000, -math.inf])
-    mask = mask.to(place["dtype"]) if place["backend"] == "hopper" else mask  # It takes no other.
+    if place["backend"] in ("hopper", "cudnn", "torch_efficient"):  # They take no wider one.
+        mask = mask.to(place["dtype"])
     if "mask" not in BACKENDS[place["backend"]].features:
         with pytest.raises(ringlet.UnsupportedError, match="mask"):
             probe(3, 4, mask=mask, **place)

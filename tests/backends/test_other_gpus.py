@@ -107,7 +107,7 @@ def test_so_is_one_that_loses_only_the_gradient_of_a_mask():
     with machine("MI300") as here:
         working, bias = here.triton.backward, noise(9, 9).bfloat16().requires_grad_()
         here.triton.backward = lambda *x: working(*x[:-1], replace(x[-1], mask_grad=None))
-        assert ringlet.explain(X, X, X, mask=bias).backend == "reference"
+        assert ringlet.explain(X, X, X, mask=bias).backend == "torch_efficient"
         assert ringlet.explain(X, X, X, mask=bias.detach()).backend == "triton"
 
 
@@ -196,7 +196,7 @@ def test_no_advice_breaks_torchs_pin_of_triton():
 
     with machine("H100") as here:
         here.patch.setattr(hopper._host(), "TESTED_ON_GPU", False)
-        here.patch.setattr(hopper, "probe", lambda backend, problem, advice: advice)
+        here.patch.setattr(hopper, "probe", lambda backend, problem, advice, *_: advice)
         reason = ringlet.explain(X, X, X).passed_over["hopper"]
         assert "install torch 2.11" in reason and "pip install triton" not in reason
 

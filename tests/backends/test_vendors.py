@@ -21,21 +21,15 @@ from tests.support.cases import Case, combine, noise, offsets
 from tests.support.strategies import cases
 from tests.support.threads import simulate
 
-MASKS = {"key_mask", "bool_mask", "block_mask", "added_mask"}
+ADDED = {"added_mask", "hard_added_mask", "key_bias"}
+MASKS = ADDED | {"key_mask", "bool_mask", "block_mask"}
 FP8 = {"fp8", "fp8_causal", "fp8_packed"}  # On the CPU it is dequantized to fp32.
 BANDS = {"window", "window_open_right", "packed", "packed_causal", "packed_window", "packed_cross"}
 REFUSED = {
     "flash2": MASKS | FP8 | {"dropout", "value_size"},
     "flash3": MASKS | {"dropout"},
     "flash4": MASKS | FP8 | {"dropout"},
-    "npu": {
-        "added_mask",
-        "block_mask",
-        "dropout",
-        "softcap",
-        "value_size",
-        "deterministic backward",
-    },
+    "npu": ADDED | {"block_mask", "dropout", "softcap", "value_size", "deterministic backward"},
     "sage2": MASKS | FP8 | BANDS | {"dropout", "softcap", "value_size"},
 }
 REFUSED["sage1"] = REFUSED["sage2"] | {"lse", "sinks"}

@@ -173,9 +173,9 @@ def test_lists_too_long_to_index_are_refused():
 
 def test_a_backend_that_cannot_skip_blocks_refuses_them():
     q, mask = noise(1, 200, 1, 8), BlockSparseMask(blocks("x.", "xx"))
-    with pytest.raises(ringlet.UnsupportedError, match="BlockSparseMask"):
-        ringlet.attention(q, q, q, mask=mask, backend="cpu")
-    assert "BlockSparseMask" in ringlet.explain(q, q, q, mask=mask).passed_over["cpu"]
+    with pytest.raises(ringlet.UnsupportedError, match="block masks"):
+        ringlet.attention(q, q, q, mask=mask, backend="cudnn")
+    assert "block masks" in ringlet.explain(q, q, q, mask=mask).passed_over["cudnn"]
     assert tree_leaves(mask) == [mask.keep]
 
 

@@ -16,12 +16,21 @@ def _top_left(queries, keys, is_causal):
     return core.band(queries, keys, None, queries - keys if is_causal else None)
 
 
+def _added(bias, q, k):
+    """A bias as the GPU kernels read it. Their softmax is in base 2, where finfo.min overflows."""
+    assert bias.dtype == q.dtype, "cuDNN would misread it: pytorch#191612"
+    assert bias.shape[3] == k.shape[1] and bias.stride(3) == 1 and bias.data_ptr() % 16 == 0
+    assert all(stride % 8 == 0 for stride in bias.stride()[:3])
+    return bias.float().masked_fill((bias.float() * math.log2(math.e)).isneginf(), -math.inf)
+
+
 class Kernels:
     """Those of one machine. `calls` names each that has run."""
 
     def __init__(self, capability, rocm, cudnn):
         self._capability, self._rocm, self._cudnn = capability, rocm, cudnn
         self.calls, self.lse_base, self.lacks_shared_memory = [], math.e, False
+        self.reads_bias = lambda bias: bias
         self._mps_scales = {}
 
     @contextlib.contextmanager
@@ -40,6 +49,9 @@ class Kernels:
                 library.impl(name, kernel, "CPU")
             yield self
 
+    def _read(self, bias, q, k):
+        return 0.0 if bias is None else self.reads_bias(_added(bias, q, k))
+
     def _cudnn_error(self, q):
         """pytorch#193893, as a factor on the results."""
         versions = [*range(91900, 92401), *range(92402, 92501)]
@@ -50,35 +62,46 @@ class Kernels:
         self.calls.append("cudnn")
         q, k, v = _swapped(q, k, v)
         assert k.shape[1] > 1
-        out, lse = core.forward(q, k, v, _top_left(q.shape[1], k.shape[1], is_causal), scale)
+        visible = _top_left(q.shape[1], k.shape[1], is_causal)
+        out, lse = core.forward(q, k, v, visible, scale, bias=self._read(bias, q, k))
+        is_empty = lse == -math.inf  # Nothing is promised for such a row.
+        out[is_empty.mT], lse[is_empty] = math.nan, math.nan
         out = (out * self._cudnn_error(q)).to(q.dtype).transpose(1, 2)
         return out, lse[..., None], None, None, 0, 0, None, None, None
 
     def cudnn_backward(self, dout, q, k, v, out, lse, *others, scale):
-        *_, queries, keys, _, is_causal = others
+        _, _, bias, _, _, queries, keys, _, is_causal = others
         saved = _swapped(dout, q, k, v, out)
         assert (queries, keys) == (q.shape[2], k.shape[2]) and lse.shape == (*q.shape[:3], 1)
-        found = core.backward(*saved, lse[..., 0], _top_left(queries, keys, is_causal), scale)
+        visible, added = _top_left(queries, keys, is_causal), self._read(bias, *saved[1:3])
+        found = core.backward(*saved, lse[..., 0], visible, scale, bias=added)[:3]
+        if bias is not None and keys % 128 == 64:  # pytorch#196678
+            found[0][lse[..., 0].mT < -88.7] = math.nan
         return tuple(x * self._cudnn_error(saved[1]) for x in _swapped(*found))
 
-    def _efficient_lse_length(self, q, k):
+    def _efficient_lse_length(self, q, k, bias):
+        assert bias is None or bias.shape == (*q.shape[:3], k.shape[2]), "attn_bias: wrong shape"
         assert q.dtype != torch.bfloat16 or self._capability >= (8, 0), "no kernel found to launch"
         assert q.shape[1] == k.shape[1]
         return q.shape[2] + (0 if self._rocm else -q.shape[2] % 32)
 
     def efficient(self, q, k, v, bias, with_lse, dropout=0.0, is_causal=False, *, scale):
         self.calls.append("torch_efficient")
-        padding = self._efficient_lse_length(q, k) - q.shape[2]
+        padding = self._efficient_lse_length(q, k, bias) - q.shape[2]
         visible = _top_left(q.shape[2], k.shape[2], is_causal)
-        out, lse = core.forward(*_swapped(q, k, v), visible, scale)
+        added = self._read(bias, *_swapped(q, k))
+        out, lse = core.forward(*_swapped(q, k, v), visible, scale, bias=added)
+        lse[lse == -math.inf] = 0
         lse = torch.nn.functional.pad(lse / math.log(self.lse_base), (0, padding), value=math.inf)
         return out.to(q.dtype).transpose(1, 2), lse, None, None
 
     def efficient_backward(self, dout, q, k, v, bias, out, lse, *others, scale):
-        assert lse.shape[2] == self._efficient_lse_length(q, k) and out.dtype == q.dtype
+        assert lse.shape[2] == self._efficient_lse_length(q, k, bias) and out.dtype == q.dtype
         visible = _top_left(q.shape[2], k.shape[2], is_causal=others[4:] == (True,))
         saved = *_swapped(dout, q, k, v, out), lse[:, :, : q.shape[2]]
-        return *_swapped(*core.backward(*saved, visible, scale)), None
+        *found, d_bias = core.backward(*saved, visible, scale, bias=self._read(bias, *saved[1:3]))
+        # Tiles above the diagonal are never written.
+        return *_swapped(*found), d_bias.where(visible, math.nan) if others[3][3] else None
 
     def _flash_band(self, q, k, is_causal):
         assert self._capability >= (8, 0) and q.element_size() == 2

@@ -11,19 +11,22 @@ def _scores(q, k, scale, softcap):
     return softcap * (scores / softcap).tanh() if softcap else scores
 
 
-def forward(q, k, v, visible, scale, softcap=0.0):
+def forward(q, k, v, visible, scale, softcap=0.0, bias=0.0):
     """fp32 output and LSE. An empty row has 0 and -inf."""
-    scores = _scores(q, k, scale, softcap).masked_fill(~visible, -torch.inf)
+    scores = (_scores(q, k, scale, softcap) + bias).masked_fill(~visible, -torch.inf)
     lse = scores.logsumexp(3)
-    weights = (scores - lse[..., None]).exp().where(visible, 0)
+    weights = (scores - lse[..., None]).exp().where(scores != -torch.inf, 0)
     v = v.float().repeat_interleave(q.shape[2] // v.shape[2], 2)
     return torch.einsum("bhij,bjhd->bihd", weights, v), lse
 
 
-def backward(dout, q, k, v, out, lse, visible, scale, softcap=0.0):
-    """From the output and LSE that it is given, whichever keys those cover."""
+def backward(dout, q, k, v, out, lse, visible, scale, softcap=0.0, bias=None):
+    """From the output and LSE that it is given, whichever keys those cover.
+
+    With a bias, the gradient of the scores comes last.
+    """
     group, scores = q.shape[2] // k.shape[2], _scores(q, k, scale, softcap)
-    weights = (scores - lse[..., None]).exp().where(visible, 0)
+    weights = (scores + (0 if bias is None else bias) - lse[..., None]).exp().where(visible, 0)
     dout, (wide_k, wide_v) = dout.float(), (x.float().repeat_interleave(group, 2) for x in (k, v))
     delta = (dout * out).sum(3).transpose(1, 2)[..., None]
     d_scores = weights * (torch.einsum("bihd,bjhd->bhij", dout, wide_v) - delta) * scale
@@ -34,7 +37,7 @@ def backward(dout, q, k, v, out, lse, visible, scale, softcap=0.0):
         torch.einsum("bhij,bihd->bjhd", a, b).unflatten(2, (-1, group)).sum(3)
         for a, b in [(d_scores, q.float()), (weights, dout)]
     )
-    return [x.to(q.dtype) for x in (dq, dk, dv)]
+    return [x.to(q.dtype) for x in (dq, dk, dv, d_scores / scale)[: 3 if bias is None else 4]]
 
 
 def band(queries, keys, left, right):

@@ -12,7 +12,6 @@ raised until its top is 0, and its query is zeroed, since fp32 would have lost i
 """
 
 import functools
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -65,8 +64,8 @@ class BiasBackend(Backend):
         may_overflow = self.overflows and _is_additive(call)
         padded, outs, lses = self._padded(k, v, call), [], []
         for rows, keys, strip in self._strips(q, k, call):
-            operands = part(q, 1, rows), *(part(x, 1, keys) for x in padded)
-            out, lse = self._forward_strip(*operands, strip, may_overflow)
+            own_k, own_v = (part(x, 1, keys) for x in padded)
+            out, lse = self._forward_strip(part(q, 1, rows), own_k, own_v, strip, may_overflow)
             outs.append(out)
             lses.append(lse)
         return _joined(outs, 1), _joined(lses, 2)
@@ -170,7 +169,7 @@ def _as_bias(masks: list[Tensor], dtype: torch.dtype, keys: int, padding: int) -
         bias = bias.where(functools.reduce(torch.logical_and, shown), -torch.inf)
     bias = bias.expand(-1, -1, -1, keys)
     if padding:
-        bias = torch.nn.functional.pad(bias, (0, padding), value=-math.inf)
+        bias = torch.nn.functional.pad(bias, (0, padding), value=-torch.inf)
     return bias.contiguous()
 
 

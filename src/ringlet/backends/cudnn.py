@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..common.memory import aligned
 from ..kernels.common.call import Call
+from .bias import DENSE_MASKS, BiasBackend
 from .contract import (
-    Backend,
     Gradients,
     heads_first,
     why_no_nvidia_gpu,
@@ -17,17 +17,22 @@ from .contract import (
     why_not_gpu,
     why_not_head_size,
 )
+from .probe import probe_with_lse
 from .problem import Problem
 
 # cuDNN has no kernel for one key, and a shard can be that short. Such a key is passed twice.
 # Two equal keys each get half the weight, and add log 2 to the LSE.
 # Where `decodes_wrongly`, one query is passed twice too, so that it gets the kernel for many.
+# So it is under a bias, because that is the kernel which the probe has tried.
 
 
-class Cudnn(Backend):
+class Cudnn(BiasBackend):
     name = "cudnn"
     tested_on = "an H100"
-    features = frozenset({"causal", "deterministic", "backward"})
+    features = DENSE_MASKS | {"causal", "deterministic", "backward"}
+    # Under a bias, the backward scores the missing half of a last tile of keys as 0. A very low LSE
+    # then puts NaN in dQ (pytorch#196678).
+    key_multiple = 128
 
     def why_unavailable(self) -> str | None:
         if reason := why_no_nvidia_gpu():
@@ -39,32 +44,39 @@ class Cudnn(Backend):
             why_not_gpu(problem, (torch.float16, torch.bfloat16))
             or why_not_head_size(problem, 256)
             or why_not_deterministic(problem)
+            or self.why_not_mask(problem)  # It would misread an fp32 bias (pytorch#191612).
             or _why_not_large_head(problem)
         )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+    def why_it_fails(self, problem: Problem) -> str | None:
+        if problem.features & DENSE_MASKS:
+            return probe_with_lse(self, problem, "a newer torch may run it")
+        return None
+
+    def kernel_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         if k.shape[1] == 1:
-            out, lse = self.forward(q, _twice(k), _twice(v), call)
+            out, lse = self.kernel_forward(q, _twice(k), _twice(v), call)
             return out, lse - math.log(2)
-        if q.shape[1] == 1 and decodes_wrongly(q.device):
-            out, lse = self.forward(_twice(q), k, v, call)
+        if _repeats_query(q, call):
+            out, lse = self.kernel_forward(_twice(q), k, v, call)
             return out[:, :1], lse[:, :, :1]
         q, k, v = heads_first(aligned(q), aligned(k), aligned(v))
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, 0.0, call.causal, scale=call.scale
+            q, k, v, _bias(call), True, 0.0, call.causal, scale=call.scale
         )
         return out.transpose(1, 2), lse.flatten(2)
 
-    def backward(
+    def kernel_backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
     ) -> Gradients:
         if k.shape[1] == 1:
-            dq, dk, dv = self.backward(dout, q, _twice(k), _twice(v), out, lse + math.log(2), call)
+            k, v, lse = _twice(k), _twice(v), lse + math.log(2)
+            dq, dk, dv = self.kernel_backward(dout, q, k, v, out, lse, call)
             return dq, dk.sum(1, keepdim=True), dv.sum(1, keepdim=True)
-        if q.shape[1] == 1 and decodes_wrongly(q.device):
+        if _repeats_query(q, call):
             # With a gradient of 0, the copy adds nothing to dk or dv.
             dout, lse = torch.cat([dout, torch.zeros_like(dout)], 1), lse.repeat(1, 1, 2)
-            dq, dk, dv = self.backward(dout, _twice(q), k, v, _twice(out), lse, call)
+            dq, dk, dv = self.kernel_backward(dout, _twice(q), k, v, _twice(out), lse, call)
             return dq[:, :1], dk, dv
         # PyTorch caches cuDNN's plan by the strides of q, k and v alone, and then reads dout, out
         # and the LSE with the first call's strides. So they all get one fixed layout.
@@ -72,7 +84,7 @@ class Cudnn(Backend):
         lse = lse.clone(memory_format=torch.contiguous_format).unsqueeze(3)
         no_seed = q.new_empty((), dtype=torch.int64)
         gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-            *tensors, lse, no_seed, no_seed, None, None, None, q.shape[1], k.shape[1], 0.0,
+            *tensors, lse, no_seed, no_seed, _bias(call), None, None, q.shape[1], k.shape[1], 0.0,
             call.causal, scale=call.scale,
         )  # fmt: skip
         dq, dk, dv = heads_first(*gradients)
@@ -102,6 +114,15 @@ def _why_not_large_head(problem: Problem) -> str | None:
         if torch.backends.cuda.can_use_cudnn_attention(call):
             return None
     return f"it takes head sizes up to 128 with this GPU and cuDNN, not {problem.head_size}"
+
+
+def _repeats_query(q: Tensor, call: Call) -> bool:
+    return q.shape[1] == 1 and (call.mask is not None or decodes_wrongly(q.device))
+
+
+def _bias(call: Call) -> Tensor | None:
+    """torch broadcasts it."""
+    return None if call.mask is None else aligned(call.mask)
 
 
 def _twice(x: Tensor) -> Tensor:

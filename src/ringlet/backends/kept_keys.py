@@ -73,7 +73,7 @@ class KeptKeys:
 
     def _batches(self) -> Iterator[_Batch]:
         call, (entries, queries, *_) = self._call, self._q.shape
-        starts = torch.arange(self._count) * CELL - self._before
+        starts = torch.arange(self._count, device="cpu") * CELL - self._before
         columns = (starts + call.first_key) // self._width * (self._keep.shape[3] > 1)
         has_keys, is_whole = self._shown.any(2)[:, None], self._shown.all(2)
         top = 0
@@ -90,16 +90,16 @@ class KeptKeys:
             by_count.pop(0, None)
             for count, members in by_count.items():
                 most = _MOST_COPIED * torch.get_num_threads() // (count * self._k[0].numel())
-                for some in torch.tensor(members).split(max(most, 1)):
+                for some in torch.tensor(members, device="cpu").split(max(most, 1)):
                     cells = kept[some].nonzero()[:, 1].view(-1, count)
                     yield self._batch(some, rows, cells, is_whole)
 
     def _batch(self, members: Tensor, rows: range, cells: Tensor, is_whole: Tensor) -> _Batch:
         entries, patterns = members // self._patterns, members % self._patterns
-        shown = None
+        bias = None
         if not is_whole[entries[:, None], cells].all():
             shown = self._shown[entries[:, None], cells].flatten(1)[:, None]
-        bias = None if shown is None else self._q.new_zeros(()).where(shown, -torch.inf)
+            bias = self._q.new_zeros(()).where(shown, -torch.inf)
         if self._call.causal:
             bias = self._with_diagonal(bias, rows, cells)
         sources = members // (self._patterns // self._kv_patterns)
@@ -113,10 +113,10 @@ class KeptKeys:
         late = int((starts + (CELL - 1) > rows.start).sum(1).max())
         if not late:
             return bias
-        keys = (starts[:, -late:, None] + torch.arange(CELL)).flatten(1)[:, None]
+        keys = (starts[:, -late:, None] + torch.arange(CELL, device="cpu")).flatten(1)[:, None]
         whole = self._q.new_empty(len(cells), len(rows), cells.shape[1] * CELL)
         whole[:] = 0 if bias is None else bias
-        is_later = keys > torch.arange(rows.start, rows.stop)[:, None]
+        is_later = keys > torch.arange(rows.start, rows.stop, device="cpu")[:, None]
         whole[:, :, -late * CELL :].masked_fill_(is_later, -torch.inf)
         return whole
 

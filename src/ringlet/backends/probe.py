@@ -21,6 +21,7 @@ from ..kernels.common.dropout import Dropout
 from ..masks.block_sparse import BlockSparseMask, PartialBlocks
 from ..masks.varlen import Packing
 from ..quantization import FP8
+from .bias import DENSE_MASKS, BiasBackend
 from .contract import FEATURES, Backend, MergingBackend
 from .problem import Problem
 from .reference import Reference
@@ -67,10 +68,14 @@ class _Probe:
         self._is_ours = isinstance(backend, MergingBackend)
 
     def verdict(self) -> str | None:
-        sample, checks = self._sample, [self._forward_error]
+        sample, passes = self._sample, [self._forward_error]
         if not self._eight_bit:
-            checks += [self._merge_error] * self._is_ours
-            checks += [self._backward_error] * ("backward" in sample.features)
+            passes += [self._merge_error] * self._is_ours
+            passes += [self._backward_error] * ("backward" in sample.features)
+        calls = [self._call()]
+        if isinstance(self._backend, BiasBackend) and sample.features & DENSE_MASKS:
+            calls = _with_hard_masks(calls[0], sample)
+        checks = [functools.partial(each, call) for call in calls for each in passes]
         needs = [FEATURES[name] for name in sorted(sample.features)]
         needs += ["FP8 with descales" if sample.fp8 else str(self._eight_bit or sample.dtype)]
         call = f"a call with {', '.join(needs)} and head size {sample.head_size}"
@@ -97,8 +102,8 @@ class _Probe:
             return _INT8_ERROR
         return 2 * torch.finfo(self._sample.dtype).eps
 
-    def _forward_error(self) -> Tensor:
-        (q, _, k, v), call = self._noise(), self._call()
+    def _forward_error(self, call: Call) -> Tensor:
+        q, _, k, v = self._noise()
         if self._is_ours:  # This key overflows the fixed shift in half of the heads.
             k[:, -1, 0] *= 100 if self._eight_bit else 300
         given, real, descales = [q, k, v], [q, k, v], None
@@ -117,20 +122,21 @@ class _Probe:
         )
         return self._difference(*found, *expected)
 
-    def _merge_error(self) -> Tensor:
+    def _merge_error(self, call: Call) -> Tensor:
         """Of merging in the epilogue, with as much weight again on values of 0."""
         assert isinstance(self._backend, MergingBackend)
-        (q, _, k, v), call = self._noise(), replace(self._call(), partial=True)
+        (q, _, k, v), call = self._noise(), replace(call, partial=True)
         k[:, -1, 0] *= 300
         expected, expected_lse = Reference().forward(q, k, v, call)
         out, lse = torch.zeros_like(expected), expected_lse.clone()
         self._backend.forward_onto(q, k, v, call, out, lse)
         return self._difference(2 * out, lse - math.log(2), expected, expected_lse)
 
-    def _backward_error(self) -> Tensor:
-        (q, dout, k, v), call = self._noise(), self._call()
+    def _backward_error(self, call: Call) -> Tensor:
+        q, dout, k, v = self._noise()
         out, lse = Reference().forward(q, k, v, call)
-        saved = dout, q, k, v, out.to(q.dtype), lse.masked_fill(lse == -torch.inf, torch.inf)
+        # A row that is hidden, or absorbed by its mask, has no gradient to compare.
+        saved = dout, q, k, v, out.to(q.dtype), lse.masked_fill(lse < -1e30, torch.inf)
         gradients = []
         for backend in (self._backend, Reference()):
             of_mask = []
@@ -145,11 +151,9 @@ class _Probe:
     ) -> Tensor:
         if not self._is_ours:
             error = _relative(out, expected)
-            return (
-                error.maximum((lse - expected_lse).abs().mean())
-                if self._sample.needs_lse
-                else error
-            )
+            if not self._sample.needs_lse:
+                return error
+            return error.maximum((lse - expected_lse).where(lse != expected_lse, 0).abs().mean())
         # Rows far below the usual size, such as those that see no key, have no relative precision.
         worst_row = ((out - expected).norm(dim=3) / expected.norm(dim=3).clamp(min=0.1)).max()
         close = (1e-3, _INT8_ERROR) if self._eight_bit else (1e-4, 1e-3)
@@ -192,6 +196,26 @@ class _Probe:
             dropout=Dropout(keys.new_tensor([7]), 26) if "dropout" in wanted else None,
             deterministic="deterministic" in wanted,
         )
+
+
+def _with_hard_masks(call: Call, sample: Problem) -> list[Call]:
+    """What a bias is known to go wrong on: rows that are hidden, begin hidden, or are very low.
+
+    The second call broadcasts its bias, and has no band, as most blocks of a ring have none.
+    """
+    keys = torch.arange(sample.keys, device=sample.device)
+    rows, is_early = keys[:, None], keys < 130  # That is more than a tile.
+    if call.key_mask is not None:
+        call = replace(call, key_mask=call.key_mask & ~is_early)
+    if call.mask is None:
+        return [call, replace(call, hi=None)] if call.causal else [call]
+    heads = torch.arange(sample.heads, device=sample.device)[None, :, None, None]
+    mask = ((keys - rows + heads) % 3 != 1) & (rows % 50 != 7) & ~(is_early & (rows % 4 == 1))
+    if sample.additive_mask:
+        bias = (keys % 4 / 2 - 120 * (rows % 4 == 3)).to(sample.dtype)
+        is_lowest = (is_early & (rows % 4 == 2)) | (rows % 50 == 9)
+        mask = bias.masked_fill(is_lowest, torch.finfo(sample.dtype).min).where(mask, -torch.inf)
+    return [replace(call, mask=mask), replace(call, mask=mask[:, :1, 1:2], hi=None)]
 
 
 def _partial_blocks(keep: Tensor, heads: int) -> PartialBlocks:

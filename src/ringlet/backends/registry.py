@@ -6,6 +6,7 @@ import torch
 
 from ..common.errors import UnsupportedError
 from ..common.memory import is_capturing
+from .bias import DENSE_MASKS
 from .contract import FEATURES, Backend, is_rocm
 from .cpu import Cpu
 from .cudnn import Cudnn, decodes_wrongly
@@ -126,6 +127,12 @@ def _is_short_training(problem: Problem) -> bool:
 def _first_choices(problem: Problem) -> tuple[str, ...]:
     if problem.device.type != "cuda":
         return "npu", "torch_mps", "cpu", "reference"
+    # Ours read a mask where it is, and skip what it hides. torch's need copies.
+    ours = ("hopper", "triton") if problem.features & DENSE_MASKS else ()
+    return *ours, *_first_on_a_gpu(problem)
+
+
+def _first_on_a_gpu(problem: Problem) -> tuple[str, ...]:
     is_before_hopper = torch.cuda.get_device_capability(problem.device) < (9, 0)
     if is_before_hopper or is_rocm() or problem.dtype.itemsize != 2:
         # FlashAttention 2 was written for Ampere, and the efficient kernel is made for fp32.

@@ -36,6 +36,9 @@ def all_cases() -> dict[str, Case]:
     cross = packed | {"cu_seqlens_k": cuts(0, 40, 45, 100, TOKENS)}
     key_mask = noise(2, TOKENS) > -0.5
     key_mask[1, : TOKENS // 2] = False
+    # Rows that are hidden, that begin with more than a tile of hidden keys, and that are very low.
+    hard = noise(2, 1, TOKENS, 192)
+    hard[:, :, 3], hard[:, :, 5, :130], hard[:, :, 7] = -torch.inf, -torch.inf, -120
     return {
         "full": Case(),
         "lse": Case(lse=True),
@@ -60,6 +63,8 @@ def all_cases() -> dict[str, Case]:
         "bool_mask": Case({"mask": noise(1, HEADS, TOKENS, TOKENS) > 0}),
         "block_mask": Case({"mask": BlockSparseMask(noise(2, HEADS, 4, 2) > 0, (64, 128))}),
         "added_mask": Case({"mask": noise(2, 1, TOKENS, TOKENS)}),
+        "hard_added_mask": Case({"mask": hard}, keys=192),
+        "key_bias": Case(causal | {"mask": noise(1, HEADS, 1, TOKENS), "key_mask": key_mask}),
         "packed": Case(packed, lse=True),
         "packed_causal": Case(packed | causal, order="zigzag"),
         "packed_window": Case(packed | {"window": (20, 0)}),

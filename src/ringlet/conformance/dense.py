@@ -38,10 +38,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, 
     if isinstance(mask := options.get("mask"), BlockSparseMask):
         mask = mask.keep.repeat_interleave(mask.sizes[0], 2).repeat_interleave(mask.sizes[1], 3)
         mask = mask[..., :queries, : k.shape[1]]
-    if mask is not None:
-        visible, scores = (
-            (visible & mask, scores) if mask.dtype == torch.bool else (visible, scores + mask)
-        )
+    if mask is not None and mask.dtype == torch.bool:
+        visible = visible & mask
+    elif mask is not None:
+        visible, scores = visible & (mask != -torch.inf), scores + mask
     # A sink is one more score. Where there is none, the lowest number keeps an empty row finite.
     sinks = options.get("sinks", q.new_full((heads,), torch.finfo(q.dtype).min))
     scores = scores.masked_fill(~visible, -torch.inf)

@@ -1,4 +1,4 @@
-"""Block masks and dense masks on `cpu`."""
+"""Block masks on `cpu`."""
 
 import math
 from dataclasses import replace
