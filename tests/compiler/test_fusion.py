@@ -74,7 +74,7 @@ def test_the_op_matches_float64(batch, lengths, heads, size, pack, seed):
             pack[2]
         ]
     lists = map(list, zip(*streams, strict=True))
-    out = rope(*lists, cos, sin, list(q.shape), lengths, pack, DTYPE)
+    out = rope(*lists, cos, sin, list(q.shape), pack, DTYPE)
     torch.testing.assert_close(out.double(), expected, rtol=EPS, atol=1e-5)
 
 
@@ -88,7 +88,7 @@ def compiling_to(seen, targets=None):
             targets.update(str(node.target) for node in graph.nodes)
         for op in graph.find_nodes(op="call_function", target=torch.ops.ringlet.rope.default):
             counts = [sum(x is not None for x in own) for own in op.args[:3]]
-            seen.append((*counts, op.args[8] and tuple(op.args[8])))
+            seen.append((*counts, op.args[7] and tuple(op.args[7])))
 
     # Inductor pads a GEMM if it times that as faster, and a padded one keeps its bias.
     real, options = torch.compile, {"post_grad_custom_post_pass": noting, "shape_padding": False}

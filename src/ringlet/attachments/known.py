@@ -32,7 +32,13 @@ _HOOKS = (
     "transformers.utils.output_capturing.",
     "ringlet.",
 )
-_DECORATORS = ("torch.", "transformers.", "diffusers.utils.", "accelerate.utils.")
+_DECORATORS = (
+    "torch.",
+    "transformers.",
+    "diffusers.utils.",
+    "accelerate.utils.",
+    "ringlet.compiler.any_size.",
+)
 _ACCELERATE_HOOKS = {"ModelHook", "AlignDevicesHook", "CpuOffload", "LayerwiseCastingHook"}
 
 _REFUSED_METHODS = {

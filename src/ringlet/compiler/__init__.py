@@ -10,38 +10,46 @@ from typing import Any
 
 import torch
 
+from .any_size import AnySize
 from .cuda_graphs import Around, Replayer, Variant
 from .forwards import blocks_of, place_of_own_forward
-from .hooked_steps import StepReplayer, Tables
+from .hooked_steps import Forward, StepReplayer, Tables
 
 _GENERAL = f"{__name__}.rewrites"
 
 
 def compile_model(
     model: Any,
-    any_length: bool,
+    dynamic: bool | None,
     around: Around = contextlib.nullcontext,
     rewrites: str = _GENERAL,
     tables: Tables | None = None,
     variant: Variant | None = None,
 ) -> None:
-    """Kernels for any length are slower, but a decoder meets a new length with each token.
+    """`dynamic` is that of `ringlet.compile`. A model that has another is compiled anew.
 
     Each forward that isn't a replay runs inside `around(model)`. `rewrites` names a module whose
     `REWRITES` are applied to the blocks' graphs. It is imported late, because that takes seconds.
     With `tables`, blocks that have diffusers' hooks get graphs too: see Note [Beneath the hooks].
+    Note [Any size] also needs them. Without, Dynamo itself finds the sizes that change.
     Calls for which `variant(model)` differs get graphs of their own.
     """
-    if isinstance(model._compiled_call_impl, Replayer):
+    if isinstance(present := model._compiled_call_impl, StepReplayer):
+        if present.dynamic is dynamic:
+            return
+    elif isinstance(present, Replayer):
         return
-    compiled = functools.partial(_compiled, any_length=any_length, rewrites=rewrites)
+    with_rewrites = functools.partial(_compiled, rewrites=rewrites)
+    compiled: Callable[[Forward], Forward] = functools.partial(with_rewrites, dynamic=dynamic)
+    if tables and dynamic is not False:
+        compiled = AnySize(model, with_rewrites, tables, keeps_first_static=dynamic is None)
     for block in blocks_of(model):
         if place := place_of_own_forward(block):  # accelerate's offloading can't be traced.
             # Bound as a method, it follows a copy of the block. Hooks stay outside.
             table, name = place
             table[name] = types.MethodType(compiled(type(block).forward), block)
     # That is where `nn.Module.compile` puts its own.
-    model._compiled_call_impl = StepReplayer(model, around, compiled, tables, variant)
+    model._compiled_call_impl = StepReplayer(model, around, compiled, dynamic, tables, variant)
 
 
 def uncompile_model(model: Any) -> None:
@@ -56,13 +64,13 @@ def uncompile_model(model: Any) -> None:
 
 
 @functools.cache
-def _compiled(forward: Callable[..., Any], any_length: bool, rewrites: str) -> Callable[..., Any]:
+def _compiled(forward: Forward, dynamic: bool | None, rewrites: str) -> Forward:
     options: dict[str, Any] = {
         "post_grad_custom_post_pass": _inductor_pass(rewrites),
         # An order that follows sizes could give ranks different orders of collectives.
         "reorder_for_peak_memory": False,
     }
-    return torch.compile(forward, dynamic=None if any_length else False, options=options)
+    return torch.compile(forward, dynamic=dynamic, options=options)
 
 
 @functools.cache

@@ -41,4 +41,5 @@ def place_of_own_forward(module: nn.Module) -> Place | None:
 
 def _is_own(module: nn.Module, forward: Any) -> bool:
     function = getattr(forward, "__func__", None)
-    return type(module).forward in (function, getattr(function, "_torchdynamo_orig_callable", None))
+    names = "_torchdynamo_orig_callable", "_ringlet_compiled"
+    return type(module).forward in (function, *[getattr(function, x, None) for x in names])

@@ -44,10 +44,12 @@ class StepReplayer(Replayer):
         model: nn.Module,
         around: Around,
         compiled: Callable[[Forward], Forward],
+        dynamic: bool | None,
         tables: Tables | None,
         variant: Variant | None,
     ) -> None:
         self._compiled, self.tables, self._variant_of = compiled, tables, variant
+        self.dynamic = dynamic
         self._untraced: dict[nn.Module, _Untraced] = {}
         # Every call looks for hooks, so only where caches and guiders put them.
         self._parts = {

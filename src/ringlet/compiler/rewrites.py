@@ -2,9 +2,11 @@
 
 from .fx_nodes import aten, convert
 from .gemm_epilogues import fuse_gelu, move_bias
+from .symbolic_sizes import read_size_early
 from .ulysses_pack import pack_in_parts
 
 REWRITES = [
+    (aten.sym_size.int, read_size_early),
     (convert, fuse_gelu),
     (aten.addmm.default, move_bias),
     (aten.cat.default, pack_in_parts),

@@ -143,11 +143,11 @@ def set_attention_backend(
         hooks.install(hooks.streams.mesh, member, sparse.get(hooks))
 
 
-def compile(target: Any) -> None:
+def compile(target: Any, dynamic: bool | None = None) -> None:
     for model in () if vae.is_shared(target) else denoisers(target):
         compile_model(
             model,
-            any_length=False,
+            dynamic,
             around=shared_modulation,
             rewrites=_REWRITES,
             tables=step_tables,

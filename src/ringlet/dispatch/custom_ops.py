@@ -56,13 +56,32 @@ def attend(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     (q, k, v, *others), groups = inputs, 0
     infers = options.mesh and not options.keeps_lse and q.dtype == k.dtype == v.dtype
     if infers and not options.sparsity and torch.compiler.is_compiling():
-        groups = head_groups(MESHES[options.mesh], [q.shape, k.shape, v.shape], q.dtype, options)
+        groups = _groups_to_pack(q, k, v, options)
     if not groups:
         return _attention_op(*inputs, *options)
     sizes = [q.shape[2], k.shape[2], q.shape[3], k.shape[3], v.shape[3]]
     packed = even_ulysses.pack([q, k, v], MESHES[options.mesh].ulysses.size, groups)
     received = _packed_op(packed, sizes, *others, *options)
     return even_ulysses.unpack(received, sizes[4], options.memory_order), None
+
+
+def _groups_to_pack(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
+    """The best number follows from the sizes, and a graph for any size mustn't depend on it.
+
+    Such a graph packs one group, which the op divides if the plan has more.
+    """
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # It imports SymPy.
+
+    mesh, shapes = MESHES[options.mesh], [q.shape, k.shape, v.shape]
+    if all([has_static_value(n) for n in (q.shape[0], *options.query_lengths)]):
+        return head_groups(mesh, shapes, q.dtype, options)
+    if (
+        options.query_lengths != options.key_lengths
+        or not q.shape[:2] == k.shape[:2] == v.shape[:2]
+    ):
+        return 0
+    one_token = options._replace(query_lengths=(1,), key_lengths=(1,))
+    return min(head_groups(mesh, [(1, 1, *x[2:]) for x in shapes], q.dtype, one_token), 1)
 
 
 def backward_op(
@@ -124,7 +143,13 @@ def _packed_op(packed: list[Tensor], sizes: list[int], *arguments: Any) -> list[
     _, tokens, batch, _ = packed[0].shape
     shapes = (heads, head_size), (kv_heads, key_size), (kv_heads, value_size)
     stand_ins = [packed[0].new_empty(()).expand(batch, tokens, *shape) for shape in shapes]
-    return executor.forward_packed(*_planned((*stand_ins, *arguments)), packed)
+    plan, inputs = _planned((*stand_ins, *arguments))
+    if (groups := len(plan.head_groups)) == len(packed):
+        return executor.forward_packed(plan, inputs, packed)
+    [whole] = packed
+    widths = [count // len(whole) * size for count, size in shapes]
+    packed = even_ulysses.in_groups(whole, widths, groups)
+    return [torch.cat(executor.forward_packed(plan, inputs, packed), 3)]
 
 
 @_packed_op.register_fake

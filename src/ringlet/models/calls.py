@@ -81,12 +81,18 @@ def check_sparsity(options: Sparsity, backend: str) -> None:
         )
 
 
-def compile(model: Any) -> None:
+def compile(model: Any, *, dynamic: bool | None = None) -> None:
     """In place: compile the blocks of a model, or of a pipeline's denoisers, and on a GPU replay
     each whole forward from a CUDA graph. Where a graph can't serve, it logs why and runs without.
+
+    Args:
+        dynamic: By default the first size gets kernels of its own, and the second gets kernels
+            that serve all other sizes. False compiles for each size, and True only for any size.
     """
+    if dynamic is not None and type(dynamic) is not bool:
+        raise TypeError(f"dynamic is {dynamic!r}. Pass None, True or False.")
     library, model = _integration(model)
-    library.compile(model)
+    library.compile(model, dynamic)
 
 
 def verify(model: Any, /, *args: Any, **kwargs: Any) -> Difference:

@@ -24,6 +24,12 @@ def pack(tensors: Sequence[Tensor], ranks: int, groups: int) -> list[Tensor]:
     return [torch.cat([x[:, :, :, n] for x in by_group], 3).contiguous() for n in range(groups)]
 
 
+def in_groups(packed: Tensor, widths: list[int], groups: int) -> list[Tensor]:
+    """What `pack` gives for so many groups, from its one. `widths` are those of q, k and v."""
+    by_group = [x.chunk(groups, 3) for x in packed.split(widths, 3)]
+    return [torch.cat(qkv, 3) for qkv in zip(*by_group, strict=True)]
+
+
 def unpack(received: Sequence[Tensor], value_size: int, memory_order: str) -> Tensor:
     """The output, from each group's [ranks, tokens, batch, features]."""
     parts = [x.transpose(0, 2) for x in received]

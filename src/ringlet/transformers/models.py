@@ -65,8 +65,8 @@ def set_attention_backend(
     inner._ringlet_sparsity = sparsity if sparsity and sparsity.share else None
 
 
-def compile(model: Any) -> None:
-    compile_model(model, any_length=True)
+def compile(model: Any, dynamic: bool | None = None) -> None:
+    compile_model(model, dynamic)
 
 
 def verifying(model: Any) -> contextlib.AbstractContextManager[None]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ...compiler import fx_nodes
 from ...compiler.fx_nodes import (
@@ -82,7 +83,7 @@ def fuse_pack(cat: fx.Node) -> None:
         return
     like, (batch, tokens, ranks, groups, _) = value_of(sources[0]), shape_of(found[0]["x"])
     if (
-        len({shape_of(part["x"]) for part in found}) > 1
+        any(shape_of(part["x"]) != shape_of(found[0]["x"]) for part in found)
         # A reshape after RoPE may have changed what counts as a token or a head.
         or shape_of(sources[1]) != like.shape
         or like.shape[:2] != (batch, tokens)
@@ -90,7 +91,7 @@ def fuse_pack(cat: fx.Node) -> None:
     ):
         return
     runs = [_runs(x, like) for x in (q["x"], k["x"], sources[2])]
-    if all(_lengths(own, like) == _lengths(runs[0], like) for own in runs):
+    if all(_counts(own) == _counts(runs[0]) for own in runs):
         _replace(cat, runs, q, like, [ranks, groups, found[0]["group"]])
 
 
@@ -103,9 +104,10 @@ def _match_rope(node: fx.Node) -> dict[str, Any]:
     if not (found := match(_ROPE, node)):
         return {}
     out, x, cos, sin = map(value_of, (node, found["x"], found["cos"], found["sin"]))
-    shape = tuple(found[name] for name in "bthd")
+    shape = tuple(fx.map_arg([found[name] for name in "bthd"], value_of))
     fits = (
-        all(type(size) is int for size in (*shape, *x.shape, *cos.shape, *sin.shape))
+        # A symbolic size can be compared, unless it follows from a tensor's values.
+        not has_free_unbacked_symbols([out, x, cos, sin])
         and x.shape == out.shape == shape
         and cos.shape == sin.shape == shape[1::2]
         and x.dtype == out.dtype
@@ -124,8 +126,8 @@ def _runs(node: fx.Node, like: Tensor) -> list[fx.Node]:
     return [node]
 
 
-def _lengths(runs: list[fx.Node], like: Tensor) -> list[int]:
-    return [value_of(x).numel() * like.shape[1] // like.numel() for x in runs]
+def _counts(runs: list[fx.Node]) -> list[int]:
+    return [value_of(x).numel() for x in runs]
 
 
 def _stream(node: fx.Node, like: Tensor) -> _Stream:
@@ -136,7 +138,9 @@ def _stream(node: fx.Node, like: Tensor) -> _Stream:
         if by_head and shape_of(norm["weight"]) == size and isinstance(norm["eps"], float):
             node, weight, eps = norm["x"], norm["weight"], norm["eps"]
     if biased := match(_BIASED, total := before_reshapes(node)):
-        by_feature = shape_of(biased["bias"]) == shape_of(total)[-1:] == (like.shape[2:].numel(),)
+        by_feature = (
+            shape_of(biased["bias"]) == shape_of(total)[-1:] == (like.shape[2] * like.shape[3],)
+        )
         if by_feature and shape_of(biased["x"]) == shape_of(total):
             return _Stream(biased["x"], biased["bias"], weight, eps)
     return _Stream(node, None, weight, eps)
@@ -150,6 +154,6 @@ def _replace(
     pack: list[int] | None,
 ) -> None:
     streams = [_stream(x, like) for runs in operands for x in runs]
-    sizes = list(like.shape), _lengths(operands[0], like), pack, like.dtype
+    sizes = [angles[name] for name in "bthd"], pack, like.dtype
     node.target = torch.ops.ringlet.rope.default
     node.args = *map(list, zip(*streams, strict=True)), angles["cos"], angles["sin"], *sizes

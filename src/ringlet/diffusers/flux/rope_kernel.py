@@ -28,7 +28,7 @@ def _at(strided: tl.tuple, index: tl.tuple) -> tl.tensor:
     return pointers
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])  # A new length mustn't compile it again.
 def norm_and_rope(
     operands: tl.tuple,  # Each tensor comes with its strides, and an absent one is an empty tuple.
     cosines: tl.tuple,

@@ -23,12 +23,10 @@ def rope(
     cos: Tensor,
     sin: Tensor,
     shape: list[int],
-    lengths: list[int],
     pack: list[int] | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """A tensor of `shape`, joined from streams of these lengths. The first four lists have an
-    entry for each stream.
+    """A tensor of `shape`, joined from streams. The first four lists have an entry for each.
 
     With `pack`, which is (ranks, groups, group), they go on with those of k and v, and the result
     is that group's buffer from `even_ulysses.pack`.
@@ -42,6 +40,7 @@ def rope(
         places = [result.unsqueeze(2)]
     else:
         places = list(result.transpose(0, 2).unflatten(3, (3, -1, size)).unbind(3))
+    lengths = [x.numel() // (batch * heads * size) for x in xs[: len(xs) // len(places)]]
 
     def operand(n: int, out: Tensor) -> Operand:
         x, bias = xs[n].reshape(batch, out.shape[1], *by_group)[:, :, :, group], biases[n]
@@ -58,5 +57,5 @@ def rope(
 
 @rope.register_fake
 def _(xs: list[Tensor], *arguments: Any) -> Tensor:
-    *_, shape, _, pack, dtype = arguments
+    *_, shape, pack, dtype = arguments
     return _result(xs[0], shape, pack, dtype)
