@@ -95,6 +95,7 @@ def hopper_kernels():
     yield "quantize_rows", kernels.quantize_rows.warmup(*keys, grid=(1,), num_warps=8, num_stages=2)
     values = code, x.stride(), factors, (3, 3, 3), x, 3, 3, 3, 128, 128, 32, True
     yield "descale_rows", kernels.descale_rows.warmup(*values, grid=(1,))
+    yield from summary_kernels()
 
 
 def portable_kernel(index, dtype, size, call, tiling=None):
@@ -120,6 +121,22 @@ def portable_kernels():
         for index in passes:
             yield (dtype, size, index), portable_kernel(index, dtype, size, call)
     yield "norm_and_rope", fused_rope_kernel()
+
+
+def summary_kernels():
+    from ringlet.kernels.summaries import triton_kernels as kernels
+
+    x, lse = torch.empty(1, 128, 2, 128, dtype=torch.bfloat16), torch.empty(1, 2, 128)
+    sums, table = torch.empty(1, 1, 2, 256, dtype=torch.float64), lse[:, :, None] > 0
+    merged = x, 0, (x, x, lse), table, 1.0, 2.0, x, lse
+    for name, launch, arguments in [
+        ("sum_blocks", kernels.block_sums, (x, 0, lse[:, 0] > 0, sums)),
+        ("attend_to_summaries", kernels.merge_summaries, merged),
+    ]:
+        with mock.patch.object(kernels, name) as launches:
+            launch(*arguments)
+        values, options = launches.__getitem__.return_value.call_args
+        yield name, getattr(kernels, name).warmup(*values, grid=(1,), **options)
 
 
 def fused_rope_kernel():

@@ -76,7 +76,7 @@ def test_the_triton_kernels_equal_plain_torch(place, first, monkeypatch):
     q = noise(2, 2, 150, 24).to(device, dtype).transpose(1, 2)
     shown = noise(2, 150).to(device) > 0
     q_with_nan = q.where(shown[..., None, None], torch.nan)
-    sums = summaries.block_sums(q_with_nan, first, shown)
+    sums = summaries.block_sums(q_with_nan, first, shown, squares=first == 0)
     means = [noise(2, 70, 1, n, seed=n).to(device, dtype) for n in (24, 40)]
     given = summaries.Summaries(*means, noise(2, 70).to(device))
     table = noise(2, 2, 2, 70).to(device) > 0
@@ -88,7 +88,8 @@ def test_the_triton_kernels_equal_plain_torch(place, first, monkeypatch):
     with checking_addresses():
         found = triton_kernels.block_sums(q_with_nan, first, shown, torch.empty_like(sums))
         triton_kernels.merge_summaries(q, first, given, table, 0.3, None, *results[1])
-    assert found.equal(sums)
+    assert found[..., :24].equal(sums[..., :24])
+    torch.testing.assert_close(found, sums, rtol=1e-14, atol=0)  # Squares have twice the digits.
     assert oracle.relative_error(results[1][0], results[0][0]) < torch.finfo(dtype).eps
     torch.testing.assert_close(results[1][1], results[0][1])
 
@@ -118,7 +119,7 @@ def test_where_a_summary_loses_nothing_the_result_is_dense_attention(data):
 def test_about_that_share_is_summarized(causal, sparsity):
     tokens, ends = 256 * router.BLOCK, offsets(0, 256 * router.BLOCK)
     packing = router.Packing(ends, ends, None, 0) if causal else None
-    q, k = (noise(1, 256, 1, 8, seed=n).double() for n in range(2))
+    q, k = (noise(1, 256, 1, 8, seed=n).double().abs() for n in range(2))
     rule = router.Rule(sparsity, (), tokens, tokens, packing)
     keep, summarized = router.choose(q, k, q.new_zeros(1, 256, 1), rule, [range(256)])
     assert not (keep & summarized).any()

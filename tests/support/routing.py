@@ -13,6 +13,11 @@ from tests.support.cases import noise
 BLOCK = 128
 
 
+def score_of(queries, keys):
+    spread = math.sqrt(queries.square().mean(0) @ keys.var(0, correction=0))
+    return float(queries.mean(0) @ keys.mean(0)) + 3 * spread + math.log(len(keys))
+
+
 def summarized_blocks(q, k, visible, budget, scale, exact_tokens, has_sink):
     """For one head, as a set of (row, column). `visible` leaves out the key mask, as NaN keys."""
     exact = {token // BLOCK for token in range(*exact_tokens)}
@@ -23,7 +28,7 @@ def summarized_blocks(q, k, visible, budget, scale, exact_tokens, has_sink):
         seen = [n for n, tile in enumerate(tiles) if tile.any() and len(shown[n])]
         whole = [n for n in seen[has_sink:] if tiles[n].all()]
         scores = {
-            n: float(queries.mean(0) @ shown[n].mean(0)) * scale + math.log(len(shown[n]))
+            n: score_of(queries * scale, shown[n])
             for n in whole
             if n not in exact and row not in exact
         }
@@ -92,7 +97,7 @@ class SparseCase:
     keys_repeat: bool = False  # within each block, so that a summary loses nothing
 
     def tensors(self):
-        """Blocks differ in their means, as those of real activations do."""
+        """Blocks differ in their means and spreads, as those of real activations do."""
         keys, kv_heads = self.keys or self.queries, self.kv_heads or self.heads
         shapes = [(self.queries, self.heads, self.size), (keys, kv_heads, self.size)]
         shapes.append((keys, kv_heads, self.value_size or self.size))
@@ -101,7 +106,7 @@ class SparseCase:
             means = noise(self.batch, tokens // BLOCK + 1, *rest, seed=seed + 3)
             x = means.repeat_interleave(BLOCK, 1)[:, :tokens] * 0.7
             if not (self.keys_repeat and seed == 1):
-                x = x + noise(self.batch, tokens, *rest, seed=seed)
+                x = x + noise(self.batch, tokens, *rest, seed=seed) * (1 + x[..., :1].tanh() / 2)
             tensors.append(x.to(self.dtype))
         return tensors
 

@@ -68,7 +68,7 @@ def cases(draw, most_heads=9, has_block_mask=False):
         options=options,
         dtype=torch.float64,
         layout=draw(st.sampled_from(["bshd", "bhsd", "sbhd"])),
-        order=draw(st.sampled_from(["contiguous", "zigzag"])),
+        order=draw(st.sampled_from(["contiguous", "zigzag", "striped"])),
         through_lse=sometimes(),
         deterministic=sometimes(),
     )

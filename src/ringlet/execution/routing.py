@@ -53,6 +53,7 @@ def route(plan: Plan, inputs: Inputs, centre: Tensor | None) -> Routing | None:
     counts = _counts(problem.keys, inputs.key_mask, k).expand(problem.batch, -1)
     divisors, log_counts = counts.clamp(min=1)[:, :, None, None], counts.log()
     q = q * (plan.scale / _counts(problem.queries, None, q))[..., None, None]
+    q[..., problem.head_size :] *= plan.scale  # The squares take it twice.
     k, v = k / divisors, v / divisors
     nan_or_zero = (k.sum(3) + v.sum(3)) * 0
     is_banded = options.reach != (None, None) or inputs.cu_seqlens_q is not None
@@ -61,7 +62,8 @@ def route(plan: Plan, inputs: Inputs, centre: Tensor | None) -> Routing | None:
     rows = list(map(blocks_of, plan.schedule.query_pool.runs))
     choice = choose(q, k, log_counts[..., None] + nan_or_zero, rule, rows)
 
-    k, v = (x.nan_to_num_(0, 0, 0).to(problem.dtype) for x in (k, v))
+    means = k[..., : problem.head_size], v
+    k, v = (x.nan_to_num(0, 0, 0).to(problem.dtype) for x in means)
     if plan.quantized_dtype:  # The queries will be rotated, and their scores centred.
         centre = None if centre is None else part(centre, 1, plan.kv_heads[rank]).contiguous()
         k = quantization.dequantize(quantization.quantize(k, "k", centre), k.shape[3], k.dtype)
@@ -90,11 +92,12 @@ def _counts(tokens: int, shown: Tensor | None, like: Tensor) -> Tensor:
 
 
 def _sums_of_own_heads(plan: Plan, inputs: Inputs) -> list[Tensor]:
-    """Those of q, k and v, as [batch, all blocks, heads, size]."""
+    """Those of q and k with their squares, and of v, as [batch, all blocks, heads, width]."""
     queries, keys = shards_of(plan.options, plan.problem, plan.mesh)
     shown = None if inputs.key_mask is None else take(inputs.key_mask, 1, plan.own_keys)
-    like_q = [_pieces(inputs.q, queries[plan.mesh.rank], None)]
-    like_k = [_pieces(x, plan.own_keys, shown) for x in (inputs.k, inputs.v)]
+    like_q = [_pieces(inputs.q, queries[plan.mesh.rank], None, True)]
+    like_k = [_pieces(inputs.k, plan.own_keys, shown, True)]
+    like_k.append(_pieces(inputs.v, plan.own_keys, shown, False))
     if plan.mesh.size == 1:
         return like_q + like_k
     if queries == keys:
@@ -103,11 +106,12 @@ def _sums_of_own_heads(plan: Plan, inputs: Inputs) -> list[Tensor]:
     return of_queries + _collect(plan, keys, like_k, [plan.kv_heads] * 2)
 
 
-def _pieces(x: Tensor, runs: Runs, shown: Tensor | None) -> Tensor:
-    sums = [
-        block_sums(part(x, 1, stored), run.start, None if shown is None else part(shown, 1, stored))
-        for run, stored in zip(runs, end_to_end(map(len, runs)), strict=True)
-    ] or [block_sums(x, 0, None)]
+def _pieces(x: Tensor, runs: Runs, shown: Tensor | None, squares: bool) -> Tensor:
+    sums = []
+    for run, stored in zip(runs, end_to_end(map(len, runs)), strict=True):
+        own = None if shown is None else part(shown, 1, stored)
+        sums.append(block_sums(part(x, 1, stored), run.start, own, squares))
+    sums = sums or [block_sums(x, 0, None, squares)]
     return sums[0] if len(sums) == 1 else torch.cat(sums, 1)
 
 

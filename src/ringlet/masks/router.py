@@ -1,4 +1,4 @@
-"""The router of `sparsity`: from each block's mean query and key, to the blocks computed in full.
+"""The router of `sparsity`: from the blocks' means and spreads, to the blocks computed in full.
 
 Note [Same blocks]
 Two blocks can score so alike that one rounding error decides between them, and the order of a sum
@@ -17,6 +17,9 @@ from .varlen import NO_LIMIT, Packing
 
 BLOCK = 128  # tokens, from global multiples of this
 _MOST_SCORES = 2**24  # at a time
+# The best of a block's keys lies about so many standard deviations above their mean. A block whose
+# keys differ much is also the one that its summary serves worst.
+_DEVIATIONS = 3
 
 
 class Rule(NamedTuple):
@@ -44,8 +47,9 @@ def blocks_of(tokens: range) -> range:
 def choose(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: list[range]) -> Choice:
     """Decide these rows of blocks, and leave the others hidden.
 
-    q and k are the blocks' means in float64, as [batch, blocks, heads, size], and q is scaled.
-    `log_counts` is like k without its size: of the visible keys, or NaN where a mean isn't finite.
+    q and k are float64 [batch, blocks, heads, 2 * size]: each block's mean, and then the mean of
+    its squares. q is scaled. `log_counts` is like k without its size: of the visible keys, or NaN
+    where a mean isn't finite.
     """
     batch, height, heads, _ = q.shape
     shape = batch, heads, height, k.shape[1]
@@ -61,9 +65,7 @@ def choose(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: list[rang
 
 
 def _choose_rows(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: range) -> Choice:
-    by_group = q[:, rows.start : rows.stop].unflatten(2, (k.shape[2], -1))
-    log_counts = log_counts.transpose(1, 2)[:, :, None, None]
-    scores = torch.einsum("bihgd,bjhd->bhgij", by_group, k).add_(log_counts).flatten(1, 2).float()
+    scores = _scores(q[:, rows.start : rows.stop], k, log_counts)
     # A block without visible keys scores -inf. One that holds NaN must be seen, so as to show it.
     visible, optional = scores != -torch.inf, scores.isfinite()
     budget: Tensor | int = math.ceil((1 - rule.sparsity) * rule.keys / BLOCK - 1e-9)
@@ -84,6 +86,16 @@ def _choose_rows(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: ran
     summarized = torch.empty_like(optional).scatter_(3, order, is_late.expand_as(order))
     summarized &= optional
     return Choice(visible ^ summarized, summarized)
+
+
+def _scores(q: Tensor, k: Tensor, log_counts: Tensor) -> Tensor:
+    """[batch, heads, rows, key blocks]. The spread treats the keys' channels as independent."""
+    q_mean, q_square = q.unflatten(2, (k.shape[2], -1)).chunk(2, -1)
+    k_mean, k_square = k.chunk(2, -1)
+    k_variance = k_square.addcmul(k_mean, k_mean, value=-1).clamp_(min=0)
+    spread = torch.einsum("bihgd,bjhd->bhgij", q_square, k_variance).sqrt_()
+    scores = torch.einsum("bihgd,bjhd->bhgij", q_mean, k_mean).add_(spread, alpha=_DEVIATIONS)
+    return scores.add_(log_counts.transpose(1, 2)[:, :, None, None]).flatten(1, 2).float()
 
 
 def _reach(rule: Rule, packing: Packing, rows: range) -> tuple[Tensor, Tensor]:

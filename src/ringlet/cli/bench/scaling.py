@@ -204,7 +204,7 @@ def _attentions(point: Point, config: ContextParallelConfig, device: torch.devic
         OURS: lambda: lambda: attention(*shards, sharding=sharding, **options),
     }
     if point.sparsity:
-        sparse = options | {"sharding": sharding, "sparsity": point.sparsity}
+        sparse: dict[str, Any] = options | {"sharding": sharding, "sparsity": point.sparsity}
         entrants[f"{OURS}, sparse"] = lambda: lambda: attention(*shards, **sparse)
     return entrants
 

@@ -35,7 +35,7 @@ class Verification:
             model._compiled_call_impl = functools.partial(self._note_step, model)
 
     def _note_step(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = _copy((args, kwargs))
+        given: tuple[Any, Any] = _copy((args, kwargs))
         output = (self._calls[model] or model._call_impl)(*args, **kwargs)
         sparse = sparse_of(model)
         step = _Step(*given, _copy(output), sparse is not None and sparse.is_sparse)

@@ -32,11 +32,14 @@ def exact_dtype(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
 
 
-def block_sums(x: Tensor, first: int, shown: Tensor | None) -> Tensor:
-    """[batch, blocks, heads, size]. `shown` is bool [batch, tokens], and others may hold NaN."""
+def block_sums(x: Tensor, first: int, shown: Tensor | None, squares: bool) -> Tensor:
+    """[batch, blocks, heads, size], and with `squares`, the sums of those after each head's.
+
+    `shown` is bool [batch, tokens], and the other tokens may hold NaN.
+    """
     batch, tokens, heads, size = x.shape
     blocks, skew = len(blocks_of(range(first, first + tokens))), first % BLOCK
-    sums = x.new_empty((batch, blocks, heads, size), dtype=exact_dtype(x.device))
+    sums = x.new_empty((batch, blocks, heads, size * (1 + squares)), dtype=exact_dtype(x.device))
     if sums.numel() and (kernels := _kernels_for(x, size)):
         return kernels.block_sums(x, skew, shown, sums)
     step = _at_a_time(x, batch * BLOCK * heads * size)
@@ -46,7 +49,10 @@ def block_sums(x: Tensor, first: int, shown: Tensor | None) -> Tensor:
         before = 0 if block else skew
         if (after := -(before + own.shape[1]) % BLOCK) or before:
             own = F.pad(own, (0, 0, 0, 0, before, after))
-        sums[:, block : block + step] = own.unflatten(1, (-1, BLOCK)).sum(2, dtype=sums.dtype)
+        own = own.unflatten(1, (-1, BLOCK)).to(sums.dtype, copy=True)
+        sums[:, block : block + step, :, :size] = own.sum(2)
+        if squares:
+            sums[:, block : block + step, :, size:] = own.square_().sum(2)
     return sums
 
 

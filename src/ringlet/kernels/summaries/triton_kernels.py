@@ -42,11 +42,13 @@ def sum_blocks(
     skew: tl.int32,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    SQUARES: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = min(2048 // WIDTH, _BLOCK)
     batch, block, head = _locate(heads, blocks)
     columns = tl.arange(0, WIDTH)
     total = tl.zeros([ROWS, WIDTH], tl.float64)
+    of_squares = tl.zeros([ROWS, WIDTH], tl.float64)
     for top in tl.static_range(0, _BLOCK, ROWS):
         rows = block * _BLOCK - skew + top + tl.arange(0, ROWS)
         real = (rows >= 0) & (rows < tokens)
@@ -54,9 +56,13 @@ def sum_blocks(
             real &= tl.load(shown + batch * tokens + rows, real, 0) != 0
         wanted = real[:, None] & (columns < SIZE)[None, :]
         tile = tl.load(_addresses(x, batch, rows, head, WIDTH), wanted, 0.0)
-        total += tile.to(tl.float32).to(tl.float64)
-    sums += tl.program_id(0).to(tl.int64) * SIZE
+        tile = tile.to(tl.float32).to(tl.float64)
+        total += tile
+        of_squares += tile * tile
+    sums += tl.program_id(0).to(tl.int64) * SIZE * (2 if SQUARES else 1)
     tl.store(sums + columns, tl.sum(total, 0), columns < SIZE)
+    if SQUARES:
+        tl.store(sums + SIZE + columns, tl.sum(of_squares, 0), columns < SIZE)
 
 
 _INTEGERS = "tokens heads group blocks key_blocks skew table_batch table_head lse_batch lse_head"
@@ -133,9 +139,10 @@ def attend_to_summaries(
 def block_sums(x: Tensor, skew: int, shown: Tensor | None, sums: Tensor) -> Tensor:
     (batch, tokens, heads, size), blocks = x.shape, sums.shape[1]
     shown = None if shown is None else shown.expand(batch, tokens).contiguous()
+    constants = size, _width(size), sums.shape[3] > size
     with torch.cuda.device(x.get_device()):
         sum_blocks[batch * blocks * heads,](
-            _strided(x), shown, sums, tokens, heads, blocks, skew, size, _width(size)
+            _strided(x), shown, sums, tokens, heads, blocks, skew, *constants
         )
     return sums
 
