@@ -10,7 +10,7 @@ forwards, and we choose between them. In the second, every size that may count t
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class AnySize:
         # A copy of the model shares the forwards, and mustn't keep this one's weights alive.
         self._model, self._compiled, self._tables = weakref.ref(model), compiled, tables
         self._keeps_first_static = keeps_first_static
-        self._first: weakref.WeakKeyDictionary[nn.Module, Hashable] = weakref.WeakKeyDictionary()
+        self._first: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
     def __call__(self, forward: Forward) -> Forward:
         static, symbolic = self._compiled(forward, False), self._compiled(forward, None)

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..parallel.inner_tensors import InnerTensors
+
 
 class Snapshot:
     """Every attribute of every module and processor, and the address of every weight.
@@ -23,14 +25,18 @@ class Snapshot:
         self._copies = [table.copy() for table in self._tables]
         others = [x for x in values if isinstance(x, Tensor)]
         self._tensors = [*model.parameters(), *model.buffers(), *others]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._inner = InnerTensors(self._tensors)
+        self._addresses = self._read_addresses()
 
     def is_current(self) -> bool:
         try:
             same = not any(self._empty) and self._tables == self._copies
         except (RuntimeError, ValueError):  # A tensor or an array has been replaced by another.
             return False
-        return same and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+        return same and self._read_addresses() == self._addresses
+
+    def _read_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._tensors + self._inner(self._tensors)))
 
 
 _CONTAINERS = {dict, list, set, type(nn.Module()._forward_hooks)}

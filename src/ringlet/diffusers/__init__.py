@@ -6,9 +6,10 @@ Importing this lets diffusers' own `from_pretrained(parallel_config=...)`, `enab
 
 from ..parallel.config import ContextParallelConfig, ParallelConfig
 from . import drop_in
+from .fp8_weights import quantize_weights
 from .plans import plan_for
 from .plans.model_plan import ModelPlan
 
-__all__ = ["ContextParallelConfig", "ModelPlan", "ParallelConfig", "plan_for"]
+__all__ = ["ContextParallelConfig", "ModelPlan", "ParallelConfig", "plan_for", "quantize_weights"]
 
 drop_in.install()

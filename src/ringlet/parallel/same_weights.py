@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .agreement import Agreement
 from .digests import checksum
+from .inner_tensors import InnerTensors, inner_names
 
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # PEFT's
 _WORDS_IN_A_RUN = 256
@@ -35,11 +36,17 @@ class WeightWatch:
         self._has_weights = [bool(x._parameters) for x in modules]
         self._has_adapters = list(map(_has_adapters, modules))
         weights = self._weights_of(modules)
+        self._inner = InnerTensors(weights)
+        weights += self._inner(weights)
+        self._is_plain = [not inner_names(x) for x in weights]
         # A new weight may take a dead one's id. Its `__dict__` can't, while we hold the old one.
-        self._identities = list(map(vars, weights))
+        self._identities = list(map(vars, compress(weights, self._is_plain)))
         moves = any(name in vars(x) for x in modules for name in _OFFLOADING)
         self._stays = [_is_whole(x) and not moves for x in weights]
-        self._has_version = [_is_whole(x) and not x.is_inference() for x in weights]
+        self._has_version = [
+            (_is_whole(x) or not is_plain) and not x.is_inference()
+            for x, is_plain in zip(weights, self._is_plain, strict=True)
+        ]
         self._marks = list(self._read_marks(modules))
         self._marks[-1] = list(map(copy.copy, self._marks[-1]))
 
@@ -56,7 +63,9 @@ class WeightWatch:
         tables = map(_CHILDREN, compress(modules, self._is_parent))
         yield list(map(id, chain.from_iterable(map(_VALUES, tables))))
         weights = self._weights_of(modules)
-        yield list(map(id, map(vars, weights)))
+        yield list(map(type, weights))
+        weights += self._inner(weights)
+        yield list(map(id, map(vars, compress(weights, self._is_plain))))
         yield list(map(Tensor.data_ptr, compress(weights, self._stays)))
         yield list(map(_VERSION, compress(weights, self._has_version)))
         layers = map(vars, compress(modules, self._has_adapters))
@@ -95,8 +104,11 @@ def is_gathered(x: Tensor) -> bool:
 
 
 def describe_weights(model: nn.Module) -> dict[str, str | None]:
-    """None stands for a weight that is sharded, quantized or offloaded, and so can't be read."""
-    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    """None stands for a weight that is sharded or offloaded, say, and so can't be read."""
+    tensors: dict[str, Tensor] = {}
+    for name, weight in model.named_parameters():
+        inner = {f"{name}.{part}": attrgetter(part)(weight) for part in inner_names(weight)}
+        tensors |= inner or {name: weight}
     table: dict[str, str | None] = {}
     for path, module in model.named_modules():
         for name, x in module.named_buffers(path, recurse=False):
