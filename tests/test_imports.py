@@ -10,7 +10,7 @@ import ringlet
 ROOT = Path(ringlet.__file__).parent
 LAYERS = """
     common masks quantization kernels backends parallel execution dispatch attachments
-    compiler diffusers transformers models conformance shapes cli
+    compiler diffusers transformers models conformance shapes launcher cli
 """.split()  # noqa: SIM905
 
 

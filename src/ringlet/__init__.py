@@ -7,6 +7,7 @@ from .dispatch.calls import attention, explain, register_backend
 from .dispatch.default_backend import use_backend
 from .dispatch.sdpa import scaled_dot_product_attention
 from .kernels.common.call import Call
+from .launcher.calls import launch
 from .masks.block_sparse import BlockSparseMask
 from .models.calls import (
     compile,
@@ -35,6 +36,7 @@ __all__ = [
     "disable_parallelism",
     "enable_parallelism",
     "explain",
+    "launch",
     "register_backend",
     "scaled_dot_product_attention",
     "set_attention_backend",

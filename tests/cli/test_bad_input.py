@@ -32,7 +32,7 @@ def assert_one_line(done, message):
         (["-o", "a.txt"], "--output a.txt isn't named like an image"),
         (["-o", "x.h5"], "--output x.h5 can't be saved in that format. End it in .png"),
         (["./nowhere"], "MODEL './nowhere' didn't load"),
-        (["--prompt", "a cat"], "--prompt is 'a cat', but the built-in model knows only a colour"),
+        (["--prompt", "a cat"], "prompt is 'a cat', but the built-in model knows only a colour"),
         (["--ring", 1, "--width", 30], "--width is 30. This model needs a multiple of 8"),
     ],
 )
@@ -49,7 +49,7 @@ def test_bad_input_gives_one_message(tmp_path, arguments, message):
         ("WanPipeline", [], "--output ringlet.mp4 is a folder"),
         ("FluxPipeline", ["-o", "a.mp4"], "--output is a.mp4, but this model makes images"),
         ("FluxPipeline", ["--frames", 5], "--frames is 5, but this model makes images"),
-        ("DDPMPipeline", [], "MODEL '.' is a DDPMPipeline, which can't take this job"),
+        ("DDPMPipeline", [], "A DDPMPipeline takes no prompt. Name a model that draws from one"),
     ],
 )
 def test_a_models_index_is_enough_to_refuse(tmp_path, name, arguments, message):
@@ -79,7 +79,7 @@ def test_any_suffix_is_either_saved_or_refused_beforehand(tmp_path):
         except ValueError as error:
             assert str(error).startswith("--output")
         else:
-            save(torch.rand(1, 24, 40, 3), output, fps=16)
+            save(torch.randint(256, (1, 24, 40, 3)).byte(), output, fps=16)
             saved.add(suffix)
     assert {file.suffix for file in tmp_path.iterdir()} == saved >= {".png", ".jpg", ".tif", ".pdf"}
 
@@ -147,7 +147,7 @@ def test_a_damaged_part_is_blamed_on_the_model(sound_model, tmp_path, damage):
     else:
         weights.with_name("config.json").write_text("[]")
     with pytest.raises(ValueError, match=r"MODEL .* didn't load"):
-        load(str(tmp_path), torch.device("cpu"))
+        load(str(tmp_path), torch.float32)
 
 
 def test_a_model_that_loads_but_cannot_run_gives_one_line(sound_model, tmp_path):

@@ -44,7 +44,8 @@ def test_the_first_run(tmp_path):
     assert re.match(r"Saved ringlet.png: backend cpu, ring 1 x Ulysses 2, [\d.]+ s", done.stdout)
     assert done.stdout.endswith("Verified.\n")
     assert done.stderr.count(" 0/12") == 1
-    assert all("/12 [" in line for line in done.stderr.splitlines() if line)  # Imports are silent.
+    # Imports are silent, but for that of torchao, which diffusers imports if it is installed.
+    assert all(re.search(r"/12 \[|torchao|Enum", x) for x in done.stderr.splitlines() if x)
     picture = imageio.imread(tmp_path / "ringlet.png")
     assert picture.shape == (256, 256, 3) and shape_in(picture) == "red circle"
 
@@ -85,16 +86,15 @@ def test_the_built_in_model_draws_its_prompt(prompt):
     assert shape_in(picture * 255) == prompt
 
 
-def test_verify_fails_on_a_slightly_wrong_attention(capsys):
+def test_verify_fails_on_a_slightly_wrong_attention():
     pipeline = tiny_pipeline()
-    verification = Verification([pipeline.transformer])
+    verification = Verification(pipeline)
     layer = pipeline.transformer.single_transformer_blocks[0].attn
     fault = layer.register_forward_hook(lambda _, __, out: out * 1.01)
     image = draw(pipeline)
     fault.remove()
-    with pytest.raises(RuntimeError, match="beyond rounding"), torch.no_grad():
+    with pytest.raises(RuntimeError, match=r"beyond rounding\. Difference"), torch.no_grad():
         verification.finish(image, lambda: draw(pipeline))
-    assert "Difference from one device" in capsys.readouterr().out
 
 
 def test_a_video_pipeline(tmp_path):
@@ -109,9 +109,9 @@ def test_a_video_pipeline(tmp_path):
 
 
 def test_a_video_is_saved_as_an_animation_but_not_as_a_still(tmp_path):
-    video = torch.rand(3, 8, 8, 3)  # So few colours fit a GIF's palette.
+    video = torch.randint(256, (3, 8, 8, 3)).byte()  # So few colours fit a GIF's palette.
     save(video, output_for(tmp_path / "a.gif", is_video=True), fps=10)
-    assert torch.tensor(imageio.imread(tmp_path / "a.gif")).equal((video * 255).round().byte())
+    assert torch.tensor(imageio.imread(tmp_path / "a.gif")).equal(video)
     assert Image.open(tmp_path / "a.gif").info["duration"] == 100
     with pytest.raises(ValueError, match="this model makes video"):
         output_for("a.png", is_video=True)

@@ -1,16 +1,14 @@
 """How `ringlet generate` starts its ranks, and how they end."""
 
 import contextlib
-import importlib
-import os
 import signal
-import time
 
 import psutil
 import pytest
 
 from tests.support.commands import started
 from tests.support.generating import GENERATE, ON_CPU, generate
+from tests.support.owners import has_ended, wait_until
 
 ENDLESS = [*GENERATE, "--steps", 10**6, "--height", 16, "--width", 16]
 
@@ -29,20 +27,6 @@ import os, time
 open("importing-" + os.environ["RANK"], "w").close()
 time.sleep(600)
 """
-
-
-def wait_until(holds, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def has_ended(process):
-    try:  # Nobody may be left to reap an orphan.
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @contextlib.contextmanager
@@ -106,13 +90,3 @@ def test_ranks_get_the_job_as_it_was_typed(tmp_path):
     done = generate(tmp_path, "-o", name, "--height", 16, "--width", 16, "--steps", 1)
     assert done.returncode == 0, done.stderr
     assert [file.name for file in tmp_path.iterdir()] == [name]
-
-
-@pytest.mark.parametrize(("given", "expected"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
-def test_nccl_registers_no_graph_unless_the_user_asks(monkeypatch, given, expected):
-    command = importlib.import_module("ringlet.cli.generate.command")
-    inherited = []
-    monkeypatch.setattr(os, "environ", dict(given))
-    monkeypatch.setattr(command, "launch", lambda job: inherited.append(dict(os.environ)))
-    command.generate(ulysses=2)
-    assert [env["NCCL_GRAPH_REGISTER"] for env in inherited] == [expected]

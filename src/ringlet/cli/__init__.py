@@ -2,9 +2,9 @@
 
 import typer
 
+from ..common.errors import EXPECTED, one_line
 from .bench.command import bench
 from .check import check
-from .failure import EXPECTED, one_line
 from .generate.command import generate
 from .info import info
 from .plan import plan

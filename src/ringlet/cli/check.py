@@ -8,9 +8,9 @@ import torch.distributed as dist
 from typer import Argument, Option
 
 from .. import conformance
+from ..launcher.devices import join_ranks, take_device
 from ..parallel.config import ContextParallelConfig
 from .bench.command import Dtype
-from .devices import join_ranks, take_device
 
 
 def check(

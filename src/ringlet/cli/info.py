@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..backends.registry import BACKENDS
-from .devices import device_type
+from ..launcher.devices import device_type
 
 
 def machine() -> dict[str, str]:

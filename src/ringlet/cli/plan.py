@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+from ..launcher.devices import join_ranks, take_device
 from ..parallel.cost import Choice, Work, cheapest, choices, cost_of
 from ..parallel.generation import Degrees, Generation, degrees_for, fastest, seconds_of
 from ..parallel.speeds import Topology
 from ..parallel.topology import measure_topology
 from .bench.workloads import parse
-from .devices import join_ranks, take_device
 from .known_jobs import GENERATIONS, STEPS
 
 

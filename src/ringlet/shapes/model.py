@@ -1,5 +1,6 @@
 """The model works on pixels, with no autoencoder, and predicts the clean picture."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .pictures import WORDS, read_prompt
 
+BUILT_IN = "ringlet:shapes"  # Its name, which no Hub id can have
 PATCH = 8
 WEIGHTS = Path(__file__).with_name("weights")
 _GRID = 32  # Positions span this at any size, so that a picture scales with its size.
@@ -59,24 +61,38 @@ class ShapesPipeline(diffusers.DiffusionPipeline):
         self.register_modules(transformer=transformer)
 
     @classmethod
-    def trained(cls, dtype: torch.dtype = torch.float32) -> "ShapesPipeline":
-        return cls(diffusers.FluxTransformer2DModel.from_pretrained(WEIGHTS, torch_dtype=dtype))
+    def trained(cls, dtype: torch.dtype = torch.float32, **options: Any) -> "ShapesPipeline":
+        options = {"torch_dtype": dtype} | options
+        return cls(diffusers.FluxTransformer2DModel.from_pretrained(WEIGHTS, **options))
 
     @torch.no_grad()
     def __call__(
         self,
         prompt: str,
-        generator: torch.Generator,
+        generator: torch.Generator | None = None,
         height: int = 256,
         width: int = 256,
         num_inference_steps: int = 12,
         output_type: str = "np",
+        callback_on_step_end: Callable[..., dict[str, Tensor]] | None = None,
     ) -> Any:
+        for name, size in (("height", height), ("width", width)):
+            if size <= 0 or size % PATCH:
+                raise ValueError(f"{name} is {size}. Pass a multiple of {PATCH}.")
+        if output_type not in ("np", "pil"):
+            raise ValueError(f"output_type is {output_type!r}. Pass 'np' or 'pil'.")
         prompts = read_prompt(prompt).to(self.device)
         clean = torch.zeros(1, 3, height, width, device=self.device)
         levels = torch.linspace(1, 0, num_inference_steps, device=self.device)[:, None]
-        for level in self.progress_bar(levels):  # New noise in each step gives rounder circles.
+        for step, level in enumerate(self.progress_bar(levels)):
+            # New noise in each step gives rounder circles.
             noise = torch.randn(clean.shape, generator=generator).to(self.device)
             noisy = torch.lerp(clean, noise, noise_share(level))
             clean = denoise(self.transformer, noisy, level, prompts).clamp(-1, 1)
-        return diffusers.ImagePipelineOutput((clean / 2 + 0.5).permute(0, 2, 3, 1).cpu().numpy())
+            if callback_on_step_end:
+                changes = callback_on_step_end(self, step, level, {"latents": clean})
+                clean = changes.get("latents", clean)
+        images = (clean / 2 + 0.5).permute(0, 2, 3, 1).cpu().numpy()
+        return diffusers.ImagePipelineOutput(
+            images if output_type == "np" else self.numpy_to_pil(images)
+        )

@@ -23,9 +23,9 @@ def read_prompt(prompt: str) -> Tensor:
     words = [word for word in re.findall(r"\w+", prompt.lower()) if word not in ("a", "an", "the")]
     if len(words) != 2 or words[0] not in COLOURS or words[1] not in SHAPES:
         raise ValueError(
-            f"--prompt is {prompt!r}, but the built-in model knows only a colour "
+            f"prompt is {prompt!r}, but the built-in model knows only a colour "
             f"({', '.join(COLOURS)}) and then a shape ({', '.join(SHAPES)}). For anything else, "
-            "name a real model: `ringlet generate black-forest-labs/FLUX.1-schnell --prompt ...`."
+            "name a real model, such as black-forest-labs/FLUX.1-schnell."
         )
     return torch.tensor([[WORDS.index(word) for word in words]])
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..failure import one_line
+from ...common.errors import one_line
 from .baselines import Implementation
 from .exact import error_meter
 from .wall_time import seconds_for

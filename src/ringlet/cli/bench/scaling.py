@@ -20,12 +20,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import ContextParallelConfig, ParallelConfig, Sharding, attention
+from ...common.errors import one_line
+from ...launcher.devices import accelerators, join_ranks, take_device
 from ...parallel.generation import fastest
 from ...parallel.mesh import flat_mesh_for
 from ...parallel.placement import balanced_order
 from ...parallel.speeds import Topology
-from ..devices import accelerators, join_ranks, take_device
-from ..failure import one_line
 from ..known_jobs import GENERATIONS
 from .decoders import DECODERS
 from .fake_communication import one_rank_of

@@ -1,22 +1,20 @@
-"""What the command asks of its ranks."""
+"""What the command asks of its ranks, once for all prompts."""
 
 from typing import Any, NamedTuple
 
 
 class Job(NamedTuple):
     model: str | None
-    prompt: str
-    ring: int
-    ulysses: int
+    dtype: str | None
+    loras: list[tuple[str, float]]
+    cache: tuple[str, dict[str, float]] | None  # the name of its config's class, and the fields
+    fp8_weights: bool
+    ranks: int
+    degrees: tuple[int, int, int] | None  # guidance, ring and Ulysses
+    parallel_vae: bool | None
+    shard_weights: bool | None
     backend: str
     quantize: bool
-    compile: bool | None
-    steps: int | None
-    height: int | None
-    width: int | None
-    frames: int | None
-    fps: int
-    seed: int
-    verify: bool
-    output: str | None
     sparsity: dict[str, Any]  # those arguments of `set_attention_backend`, if there is any
+    compile: bool | None
+    verify: bool

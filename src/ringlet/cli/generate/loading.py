@@ -10,10 +10,11 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from torch import nn
 
-from ...shapes.model import ShapesPipeline
-from ..failure import one_line
+from ...common.errors import one_line
+from ...diffusers.components import denoisers
+from ...launcher import loading
+from ...shapes.model import BUILT_IN, ShapesPipeline
 
 
 def quieten_libraries() -> None:
@@ -27,10 +28,10 @@ def quieten_libraries() -> None:
 
 def pipeline_class(model: str | None) -> type | None:
     """None if the folder brings its own code."""
-    if model is None:
+    if model in (None, BUILT_IN):
         return ShapesPipeline
-    with _blaming(model):
-        if os.path.isfile(model):
+    with _blaming_model(model):
+        if os.path.isfile(str(model)):
             raise ValueError("It is a single file.")
         index = diffusers.DiffusionPipeline.load_config(model)
         if not isinstance(index, dict) or not (name := index.get("_class_name")):
@@ -43,24 +44,39 @@ def pipeline_class(model: str | None) -> type | None:
         return found
 
 
-def load(model: str | None, device: torch.device) -> Any:
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    if model is None:
-        return ShapesPipeline.trained(dtype).to(device)
-    with _blaming(model):
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=dtype)
-        for name, component in pipeline.components.items():
-            weights = component.named_parameters() if isinstance(component, nn.Module) else ()
-            if lacking := [key for key, weight in weights if weight.is_meta]:
-                raise ValueError(f"The weights of its {name} lack {lacking[0]}.")
-    return pipeline.to(device)
+def load(model: str | None, dtype: torch.dtype) -> Any:
+    with _blaming_model(model):
+        return loading.load(model or BUILT_IN, {"torch_dtype": dtype})
+
+
+def add_loras(pipeline: Any, loras: list[tuple[str, float]]) -> None:
+    names = [f"lora{n}" for n in range(len(loras))]
+    for name, (source, _) in zip(names, loras, strict=True):
+        with _blaming(f"--lora {source} didn't load. Name a LoRA that was made for this model."):
+            folder, file = os.path.split(os.path.abspath(source))
+            place, which = (folder, file) if os.path.isfile(source) else (source, None)
+            pipeline.load_lora_weights(place, weight_name=which, adapter_name=name)
+            # diffusers only warns of a file in which it finds nothing to load.
+            if not any(name in found for found in pipeline.get_list_adapters().values()):
+                raise ValueError("None of its weights fits.")
+    if loras:
+        pipeline.set_adapters(names, [scale for _, scale in loras])
+
+
+def add_cache(pipeline: Any, kind: str, fields: dict[str, float]) -> None:
+    with _blaming("--cache doesn't serve this model. Leave it out."):
+        for model in denoisers(pipeline):
+            model.enable_cache(getattr(diffusers, kind)(**fields))
+
+
+def _blaming_model(model: str | None) -> Any:
+    return _blaming(f"MODEL {model!r} didn't load. Name a diffusers pipeline's folder or Hub id.")
 
 
 @contextlib.contextmanager
-def _blaming(model: str) -> Iterator[None]:
-    """A damaged folder can make the libraries raise almost anything."""
+def _blaming(message: str) -> Iterator[None]:
+    """A damaged file can make the libraries raise almost anything."""
     try:
         yield
     except Exception as error:
-        advice = "Name a diffusers pipeline's folder or Hub id."
-        raise ValueError(f"MODEL {model!r} didn't load. {advice} {one_line(error)}") from error
+        raise ValueError(f"{message} {one_line(error)}") from error

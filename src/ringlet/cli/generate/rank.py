@@ -1,112 +1,160 @@
-"""One rank's part in generating an image or a video."""
+"""What runs on every rank: setting the pipeline up, and drawing one prompt."""
 
-import inspect
+import dataclasses
+import functools
+import importlib
+import operator
 import time
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from ... import ContextParallelConfig, compile, enable_parallelism, explain, set_attention_backend
-from ...diffusers.components import FRAME_ARGUMENTS, denoisers
-from ..devices import join_ranks, take_device
+from ... import ContextParallelConfig, ParallelConfig, compile, explain, set_attention_backend
+from ...diffusers.components import denoisers
+from ...diffusers.describe import describe
+from ...launcher.devices import current_device
+from ...launcher.loading import share
+from .arguments import Task
 from .job import Job
-from .loading import load, pipeline_class, quieten_libraries
-from .saving import output_for, save
+from .loading import add_cache, add_loras, load, quieten_libraries
+from .saving import Sound
 from .verify import Verification
 
 _STEPS_THAT_REPAY = 200  # Compiling FLUX takes about as long as it saves in so many.
+# Where LTX-2, Cosmos 3 and Kandinsky 6 have the rate of their sound
+_SAMPLE_RATES = {
+    "vocoder": "vocoder.config.output_sampling_rate",
+    "sound_tokenizer": "sound_tokenizer.config.sampling_rate",
+    "audio_sample_rate": "audio_sample_rate",
+}
 
 
-def run(job: Job) -> None:
-    device, parallel = take_device(), job.ring * job.ulysses > 1
-    if parallel:
-        join_ranks(device)
-    leads = not parallel or dist.get_rank() == 0
+class Drawing(NamedTuple):
+    pixels: Tensor  # uint8 [results, frames, height, width, 3]
+    sounds: list[Sound | None]
+    summary: str
+    verdict: str | None
+
+
+class _Setup(NamedTuple):
+    job: Job
+    summary: str
+
+
+def set_up(job: Job, arguments: dict[str, Any], steps: int) -> Any:
+    """`arguments` are the first prompt's, and `steps` those of all that are known."""
     quieten_libraries()
-    if announced := pipeline_class(job.model):  # Loading the weights may take minutes.
-        output = _check_job(job, announced, leads)
-    pipeline = load(job.model, device)
-    if type(pipeline) is not announced:
-        output = _check_job(job, type(pipeline), leads)
-    _check_size(job, pipeline)
-    is_video, models = bool(_frames_argument(type(pipeline))), denoisers(pipeline)
-    if parallel:
-        enable_parallelism(pipeline, ContextParallelConfig(job.ring, job.ulysses))
+    on_cpu = current_device().type == "cpu"
+    pipeline = load(job.model, getattr(torch, job.dtype or ("float32" if on_cpu else "bfloat16")))
+    add_loras(pipeline, job.loras)
+    if job.cache:
+        add_cache(pipeline, *job.cache)
+    config = _config_for(job, pipeline, arguments)
+    share(pipeline, config, functools.partial(_quantize, job))
     set_attention_backend(pipeline, job.backend, quantize=job.quantize, **job.sparsity)
-    is_long = device.type == "cuda" and (is_video or (job.steps or 0) >= _STEPS_THAT_REPAY)
-    if compiled := is_long if job.compile is None else job.compile:
+    repays = task_of(pipeline).is_video or steps >= _STEPS_THAT_REPAY or job.fp8_weights
+    if compiled := (repays and not on_cpu) if job.compile is None else job.compile:
         compile(pipeline)
-    pipeline.set_progress_bar_config(disable=not leads)
-    verification = Verification(models, job.quantize) if job.verify and leads else None
+    pipeline._ringlet_setup = _Setup(job, _summary(job, pipeline, config, compiled))
+    return pipeline
+
+
+def task_of(pipeline: Any) -> Task:
+    return Task.of(type(pipeline))
+
+
+def _quantize(job: Job, pipeline: Any) -> None:
+    if job.fp8_weights:
+        fp8_weights = importlib.import_module("...diffusers.fp8_weights", __package__)
+        fp8_weights.quantize_weights(pipeline)
+
+
+def _config_for(job: Job, pipeline: Any, arguments: dict[str, Any]) -> ParallelConfig:
+    """What the flags leave open is chosen for this pipeline."""
+    if job.ranks == 1:
+        return ParallelConfig()
+    if job.degrees:
+        (cfg, *degrees), found = job.degrees, describe(pipeline, arguments)
+        config = ParallelConfig(
+            ContextParallelConfig(*degrees), cfg, found.has_vae, found.needs_sharded_weights
+        )
+    else:
+        config = ParallelConfig.auto(pipeline, **arguments)
+        if job.backend != "auto" or current_device().type == "cpu":
+            # A named backend may have no LSE for a ring, and the projections are for GPUs.
+            rest = ContextParallelConfig(ulysses_degree=job.ranks // config.cfg_degree)
+            config = dataclasses.replace(config, context_parallel_config=rest)
+    given: dict[str, Any] = {"parallel_vae": job.parallel_vae, "shard_weights": job.shard_weights}
+    return dataclasses.replace(config, **{name: x for name, x in given.items() if x is not None})
+
+
+def _summary(job: Job, pipeline: Any, config: ParallelConfig, compiled: bool) -> str:
+    model, context = denoisers(pipeline)[0], config.context_parallel_config
+    head_size = model.config.get("attention_head_dim")
+    shape = 1, 1, 1, head_size if isinstance(head_size, int) else 128
+    x = torch.empty(shape, dtype=model.dtype, device=current_device())
+    ring, ulysses = (context.ring_degree, context.ulysses_degree) if context else (1, 1)
+    parts = {
+        f"backend {explain(x, x, x, backend=job.backend).backend}"
+        + " with --quantize" * job.quantize: True,
+        f"sparsity {job.sparsity.get('sparsity')}": job.sparsity,
+        "FP8 weights": job.fp8_weights,
+        "compiled": compiled,
+        f"ring {ring} x Ulysses {ulysses}": True,
+        f"{config.cfg_degree} guidance branches": config.cfg_degree > 1,
+        "shared VAE": config.parallel_vae,
+        "sharded weights": config.shard_weights,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
+
+
+def draw(pipeline: Any, arguments: dict[str, Any], seed: int, verifies: bool) -> Drawing:
+    """Verifying takes the pipeline's parallelism off, so it must come last."""
+    job, summary = pipeline._ringlet_setup
+    _check(pipeline, arguments)
+    verification = Verification(pipeline, job.quantize) if verifies else None
+
+    def generate() -> tuple[Tensor, Any]:
+        # The default generator, since many pipelines don't pass theirs to the scheduler.
+        output = pipeline(**arguments, generator=torch.manual_seed(seed), output_type="np")
+        return torch.as_tensor(output[0]).float(), output
 
     start = time.perf_counter()
-    result = _draw(pipeline, job)
-    seconds = time.perf_counter() - start
-    if parallel:
-        dist.destroy_process_group()
-    if output is None:
-        return
+    result, output = generate()
+    summary += f", {time.perf_counter() - start:.2f} s on {current_device().type}"
     if not result.isfinite().all():
         raise RuntimeError("The result has NaN or infinite pixels, so it wasn't saved.")
-    save(result, output, job.fps)
-    sparse = f", sparsity {job.sparsity['sparsity']}" if job.sparsity else ""
-    print(
-        f"Saved {output}: backend {_backend_used(models[0], job.backend)}"
-        f"{' with --quantize' * job.quantize}{sparse}{', compiled' * compiled}, "
-        f"ring {job.ring} x Ulysses {job.ulysses}, {seconds:.2f} s on {device.type}",
-        flush=True,
-    )
+    verdict = None
     if verification:
         pipeline.set_progress_bar_config(disable=True)
-        verification.finish(result, lambda: _draw(pipeline, job))
+        verdict = verification.finish(result, lambda: generate()[0])
+    frames = result.shape[-4] if task_of(pipeline).is_video else 1
+    pixels = result.mul_(255).round_().byte().reshape(-1, frames, *result.shape[-3:])
+    return Drawing(pixels, _sounds(pipeline, output, len(pixels)), summary, verdict)
 
 
-def _check_job(job: Job, kind: type, leads: bool) -> Path | None:
-    """The file to save, if this rank is the one to save it."""
-    is_video = bool(_frames_argument(kind))
-    if job.frames and not is_video:
-        raise ValueError(f"--frames is {job.frames}, but this model makes images. Leave it out.")
-    try:
-        inspect.signature(kind.__call__).bind(None, **_arguments(job, kind))
-    except TypeError as error:
-        raise ValueError(
-            f"MODEL {job.model!r} is a {kind.__name__}, which can't take this job: {error}. Name a "
-            "model that draws from a prompt alone, and leave out the sizes that it has no use for."
-        ) from error
-    return output_for(job.output, is_video) if leads else None
-
-
-def _check_size(job: Job, pipeline: Any) -> None:
+def _check(pipeline: Any, arguments: dict[str, Any]) -> None:
+    """What only the loaded pipeline can tell."""
     scale = getattr(pipeline, "vae_scale_factor_spatial", getattr(pipeline, "vae_scale_factor", 0))
     multiple = 2 * scale or 1
-    for flag, size in (("--height", job.height), ("--width", job.width)):
-        if size and size % multiple:  # diffusers would round it down.
-            raise ValueError(f"{flag} is {size}. This model needs a multiple of {multiple}.")
+    for name in ("height", "width"):
+        if (size := arguments.get(name)) and size % multiple:  # diffusers would round it down.
+            raise ValueError(f"--{name} is {size}. This model needs a multiple of {multiple}.")
+    is_deaf = denoisers(pipeline)[0].config.get("guidance_embeds") is False
+    guidance = arguments.get("guidance_scale")
+    if guidance and is_deaf and "true_cfg_scale" in task_of(pipeline).defaults:
+        raise ValueError(
+            f"--guidance is {guidance}, which this model has no input for. Leave it out, or use "
+            "--negative-prompt with --set true_cfg_scale=4."
+        )
 
 
-def _frames_argument(kind: type) -> str:
-    """Empty for a pipeline that makes images."""
-    return next(
-        (name for name in FRAME_ARGUMENTS if name in inspect.signature(kind.__call__).parameters),
-        "",
-    )
-
-
-def _arguments(job: Job, kind: type) -> dict[str, Any]:
-    sizes = {"num_inference_steps": job.steps, "height": job.height, "width": job.width}
-    given = {name: n for name, n in (sizes | {_frames_argument(kind): job.frames}).items() if n}
-    generator = torch.Generator().manual_seed(job.seed)
-    return {"prompt": job.prompt, "generator": generator, "output_type": "np", **given}
-
-
-def _draw(pipeline: Any, job: Job) -> torch.Tensor:
-    batch = pipeline(**_arguments(job, type(pipeline)))[0]
-    return torch.from_numpy(batch).float().flatten(0, -4)
-
-
-def _backend_used(model: Any, name: str) -> str | None:
-    head_size = model.config.get("attention_head_dim") or 128
-    x = torch.empty(1, 1, 1, head_size, dtype=model.dtype, device=model.device)
-    return explain(x, x, x, backend=name).backend
+def _sounds(pipeline: Any, output: Any, count: int) -> list[Sound | None]:
+    waves = getattr(output, "audio", getattr(output, "sound", None))
+    if waves is None:
+        return [None] * count
+    path = next(path for part, path in _SAMPLE_RATES.items() if hasattr(pipeline, part))
+    waves = torch.as_tensor(waves).float().cpu()
+    rate = operator.attrgetter(path)(pipeline)
+    return [Sound(x, rate) for x in waves.reshape(count, -1, waves.shape[-1])]

@@ -1,16 +1,24 @@
-"""Saving a result, which is [frames, height, width, 3] from 0 to 1, and trying that beforehand."""
+"""Saving a result, which is uint8 [frames, height, width, 3], and trying that beforehand."""
 
+import itertools
 import os
 import tempfile
+import wave
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ..failure import one_line
+from ...common.errors import one_line
 
 _ANIMATED = (".mp4", ".gif", ".webp")
+
+
+class Sound(NamedTuple):
+    samples: Tensor  # [channels, samples], from -1 to 1
+    rate: int
 
 
 def check_output(output: Path) -> None:
@@ -25,7 +33,7 @@ def check_output(output: Path) -> None:
         _try_format(output, frames=1, advice="End it in .png, .jpg or .mp4.")
 
 
-def output_for(output: str | None, is_video: bool) -> Path:
+def output_for(output: str | Path | None, is_video: bool) -> Path:
     path = Path(output or ("ringlet.mp4" if is_video else "ringlet.png"))
     if is_video and path.suffix.lower() not in _ANIMATED:
         raise ValueError(
@@ -38,6 +46,12 @@ def output_for(output: str | None, is_video: bool) -> Path:
         advice = "End it in .gif, or run `pip install 'ringlet[models]'`."
         _try_format(path, frames=2, advice=advice)
     return path
+
+
+def unused(path: Path) -> Path:
+    """That name if it is free, and otherwise the first that is, with -2, -3 and so on."""
+    others = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
+    return next(x for x in itertools.chain([path], others) if not os.path.lexists(x))
 
 
 def _try_file(output: Path) -> None:
@@ -67,7 +81,7 @@ def _try_format(output: Path, frames: int, advice: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, f"trial{output.suffix}")
         try:
-            save(torch.zeros(frames, 16, 16, 3), trial, fps=16)
+            save(torch.zeros(frames, 16, 16, 3, dtype=torch.uint8), trial, fps=16)
             trial.stat()  # A failure of ffmpeg may show only in that there is no file.
         except Exception as error:
             raise ValueError(
@@ -75,13 +89,27 @@ def _try_format(output: Path, frames: int, advice: str) -> None:
             ) from error
 
 
-def save(result: Tensor, path: Path, fps: int) -> None:
-    first, *rest = [Image.fromarray(x) for x in (result * 255).round().byte().numpy()]
+def save(pixels: Tensor, path: Path, fps: float, sound: Sound | None = None) -> None:
     if path.suffix.lower() == ".mp4":
-        from diffusers.utils import export_to_video
-
-        export_to_video([first, *rest], str(path), fps=fps)
-    elif rest:
+        return _save_mp4(pixels, path, fps, sound)
+    first, *rest = [Image.fromarray(x) for x in pixels.numpy()]
+    if rest:
         first.save(path, save_all=True, append_images=rest, duration=round(1000 / fps), loop=0)
     else:
         first.save(path)
+
+
+def _save_mp4(pixels: Tensor, path: Path, fps: float, sound: Sound | None) -> None:
+    import imageio
+
+    with tempfile.TemporaryDirectory() as folder:
+        track = {}
+        if sound:
+            track = {"audio_path": f"{folder}/sound.wav", "audio_codec": "aac"}
+            with wave.open(track["audio_path"], "wb") as file:
+                file.setparams((len(sound.samples), 2, sound.rate, 0, "NONE", ""))
+                file.writeframes((sound.samples.clamp(-1, 1) * 32767).short().T.numpy().tobytes())
+        # The quality is that of diffusers' `export_to_video`.
+        with imageio.get_writer(path, fps=fps, quality=5.0, **track) as writer:
+            for frame in pixels.numpy():
+                writer.append_data(frame)

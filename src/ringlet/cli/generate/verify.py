@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ... import disable_parallelism
 from ...compiler import uncompile_model
+from ...diffusers.components import denoisers
 from ...diffusers.sparsity import pinned, sparse_of
 from ...models.difference import compare, tolerance_of
 
@@ -27,7 +28,8 @@ class _Step(NamedTuple):
 class Verification:
     """Later steps magnify rounding, so the verdict rests on single steps, given the same input."""
 
-    def __init__(self, models: list[Any], quantized: bool = False) -> None:
+    def __init__(self, pipeline: Any, quantized: bool = False) -> None:
+        self._pipeline, models = pipeline, denoisers(pipeline)
         self._allowed = max(tolerance_of(model, quantized) for model in models)
         self._steps: dict[Any, list[_Step]] = {model: [] for model in models}  # first and latest
         self._calls = {model: model._compiled_call_impl for model in models}
@@ -43,11 +45,12 @@ class Verification:
         return output
 
     @torch.no_grad()
-    def finish(self, result: Tensor, draw: Callable[[], Tensor]) -> None:
+    def finish(self, result: Tensor, draw: Callable[[], Tensor]) -> str:
+        """The verdict. It raises if that is bad."""
         for model in self._steps:
             model._compiled_call_impl = self._calls[model]
             uncompile_model(model)
-            disable_parallelism(model)
+        disable_parallelism(self._pipeline)
         pairs = self._repeat(is_sparse=True)
         sparse_drawing = draw() if pairs else None
         for model in self._steps:
@@ -55,14 +58,14 @@ class Verification:
         pairs += self._repeat(is_sparse=False)
         step = compare([x for x, _ in pairs], [x for _, x in pairs], self._allowed)
         pixels = (result - (draw() if sparse_drawing is None else sparse_drawing)).abs() * 255
-        print(
+        found = (
             f"Difference from one device: {step.relative:.1e} in a step (rounding allows "
             f"{step.tolerance:.0e}); pixels differ by {pixels.mean():.2g} of 255 on average, "
             f"{pixels.max():.2g} at most."
         )
         if not step:
-            raise RuntimeError("--verify failed: the difference is beyond rounding.")
-        print("Verified.", flush=True)
+            raise RuntimeError(f"--verify failed: the difference is beyond rounding. {found}")
+        return f"{found}\nVerified."
 
     def _repeat(self, is_sparse: bool) -> list[tuple[Any, Any]]:
         """The steps of one kind: each one's output, and what the model makes of its input now."""

@@ -1,4 +1,4 @@
-"""The devices that the commands run on."""
+"""The devices that ranks run on."""
 
 import os
 
@@ -35,6 +35,13 @@ def take_device() -> torch.device:
     return torch.device(device_type(), index)
 
 
+def current_device() -> torch.device:
+    index = torch.accelerator.current_device_index() if accelerators() else None
+    return torch.device(device_type(), index)
+
+
 def join_ranks(device: torch.device) -> None:
+    # If NCCL registers a CUDA graph's buffers, it can hang on torch's expandable segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     accelerator = None if device.type == "cpu" else device
     dist.init_process_group(dist.get_default_backend_for_device(device), device_id=accelerator)
