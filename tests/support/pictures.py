@@ -9,7 +9,7 @@ from PIL import Image
 def drawn(pipeline, prompt, seed=0, **settings):
     """[frames, height, width, 3], from 0 to 255."""
     generator = torch.Generator().manual_seed(seed)
-    batch = pipeline(prompt, generator=generator, output_type="np", **settings)[0]
+    batch = pipeline(prompt=prompt, generator=generator, output_type="np", **settings)[0]
     return torch.from_numpy(batch).flatten(0, -4) * 255
 
 
