@@ -38,7 +38,7 @@ def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
-    for model in re.findall(r'from_pretrained\("(.*?)"', EXAMPLES[name]):
+    for model in re.findall(r'(?:from_pretrained|launch)\("([^":]*)"', EXAMPLES[name]):
         stand_in().save_pretrained(tmp_path / model)  # A folder goes before the Hub.
     launcher = [*TORCHRUN, "--nproc-per-node=2"] if "torchrun" in EXAMPLES[name] else []
     done = python(*launcher, script, fresh=name.startswith("README") and not launcher)

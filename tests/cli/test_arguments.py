@@ -75,7 +75,8 @@ def test_guidance_reaches_the_argument_that_the_model_heeds():
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_no_line_in_another_encoding_is_drawn(tmp_path, encoding):
     (tmp_path / "lines").write_text("a café\nanother café", encoding)
-    assert (prompts := list(prompts_in([], "lines")))
+    prompts = list(prompts_in([], "lines"))
+    assert prompts
     for prompt in prompts:
         with pytest.raises(ValueError, match="isn't UTF-8"):
             prompt.settings()

@@ -17,6 +17,7 @@ import torch.distributed as dist
 import ringlet
 from ringlet.launcher import rank
 from tests.launcher.test_requests import TWO, assert_same, draw, flux
+from tests.support.cases import GPU
 from tests.support.commands import TORCHRUN, python
 from tests.support.generating import ON_CPU
 from tests.support.owners import has_ended, in_an_owner, program_for
@@ -155,3 +156,11 @@ def test_under_torchrun_rank_0_drives_and_the_others_follow(tmp_path):
     done = python(*TORCHRUN, "--nproc-per-node=2", script, env=ON_CPU)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "Driven by rank 0\n"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+def test_200_mixed_requests_match_one_process_and_memory_stays_flat(device, tmp_path):
+    env = ON_CPU if device == "cpu" else os.environ
+    done = python(Path(__file__).with_name("soak.py"), cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+    assert "200 requests were served" in done.stdout

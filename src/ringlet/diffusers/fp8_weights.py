@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..common.errors import UnsupportedError
+from ..common.launched import also_when_launched
 from ..compiler.forwards import blocks_of
 from ..parallel.same_weights import has_sharded_weights
 from . import internals
@@ -36,6 +37,7 @@ def check_fp8_weights(device: torch.device | str) -> None:
         )
 
 
+@also_when_launched
 def quantize_weights(model: Any) -> None:
     """In place: FP8 for the linear layers in the blocks of a model, or of a pipeline's denoisers.
 

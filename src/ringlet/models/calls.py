@@ -1,16 +1,15 @@
 """The calls that take a whole model. A model library is imported only when one is passed."""
 
-import functools
 import importlib
 import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from ..backends.registry import BACKENDS, canonical, loaded
 from ..common.errors import UnsupportedError
+from ..common.launched import also_when_launched
 from ..common.sparsity import Sparsity
 from ..dispatch.arguments import quantize_mode, sparsity_share
 from ..parallel.config import ContextParallelConfig, ParallelConfig, wrap
@@ -18,22 +17,8 @@ from ..parallel.generation import Generation, describers
 from .difference import Difference, compare, tolerance_of
 from .registration import OLDEST_TRANSFORMERS, transformers_is_served
 
-_Call = TypeVar("_Call", bound=Callable[..., None])
 
-
-def _also_when_launched(call: _Call) -> _Call:
-    """Given a pipeline from `ringlet.launch`, or a part of one, it is called on the ranks."""
-
-    @functools.wraps(call)
-    def anywhere(model: Any, *args: Any, **kwargs: Any) -> None:
-        if hasattr(type(model), "_ringlet_on_ranks"):
-            return model._ringlet_on_ranks(anywhere, *args, **kwargs)
-        return call(model, *args, **kwargs)
-
-    return anywhere  # type: ignore[return-value]
-
-
-@_also_when_launched
+@also_when_launched
 def enable_parallelism(
     model: Any, config: ContextParallelConfig | ParallelConfig, *, plan: Any = None
 ) -> None:
@@ -48,14 +33,14 @@ def enable_parallelism(
     library.enable_parallelism(model, wrap(config), plan)
 
 
-@_also_when_launched
+@also_when_launched
 def disable_parallelism(model: Any) -> None:
     """Undo `enable_parallelism`. It does nothing to a model that isn't parallel."""
     library, model = _integration(model)
     library.disable_parallelism(model)
 
 
-@_also_when_launched
+@also_when_launched
 def set_attention_backend(
     model: Any,
     name: str,
@@ -100,7 +85,7 @@ def check_sparsity(options: Sparsity, backend: str) -> None:
         )
 
 
-@_also_when_launched
+@also_when_launched
 def compile(model: Any, *, dynamic: bool | None = None) -> None:
     """In place: compile the blocks of a model, or of a pipeline's denoisers, and on a GPU replay
     each whole forward from a CUDA graph. Where a graph can't serve, it logs why and runs without.
