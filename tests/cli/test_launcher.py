@@ -77,7 +77,8 @@ def test_so_do_ranks_that_are_still_starting(tmp_path):
     (site / "sitecustomize.py").write_text(SITE)
     (site / "torch.py").write_text(TORCH)
     # The launcher itself must find the real torch.
-    program = f"import os; os.environ['PYTHONPATH'] = {str(site)!r}; import ringlet.__main__"
+    program = f"import os, sys, torch; os.environ['PYTHONPATH'] = sys.path[0] = {str(site)!r}"
+    program += "; import ringlet.__main__"
     with started("-c", program, "generate", cwd=tmp_path, env=ON_CPU, fresh_ranks=True) as launcher:
         wait_until(lambda: all((tmp_path / x).exists() for x in ("started-0", "importing-1")))
         with ranks_of(launcher) as ranks:

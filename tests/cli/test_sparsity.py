@@ -25,7 +25,7 @@ def test_generate_verifies_an_exact_and_a_sparse_step(tmp_path):
 
 def test_verify_fails_on_a_sparse_step_that_is_wrong():
     model, given = sparse(WAN, exact_steps=1), long_input(WAN)
-    verification = Verification([model])
+    verification = Verification(model)
     image = [step(model, given, timestep) for timestep in (900, 500)][-1]
     sparse(model, sparsity=0.3)
     with pytest.raises(RuntimeError, match="beyond rounding"):

@@ -158,9 +158,10 @@ def test_under_torchrun_rank_0_drives_and_the_others_follow(tmp_path):
     assert done.stdout == "Driven by rank 0\n"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-def test_200_mixed_requests_match_one_process_and_memory_stays_flat(device, tmp_path):
+@pytest.mark.parametrize(("device", "count"), [("cpu", 60), pytest.param("cuda", 200, marks=GPU)])
+def test_mixed_requests_match_one_process_and_memory_stays_flat(device, count, tmp_path):
+    """On a CPU, `.ci/run` also serves 200, from the installed wheel."""
     env = ON_CPU if device == "cpu" else os.environ
-    done = python(Path(__file__).with_name("soak.py"), cwd=tmp_path, env=env)
+    done = python(Path(__file__).with_name("soak.py"), count, cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
-    assert "200 requests were served" in done.stdout
+    assert f"{count} requests were served" in done.stdout

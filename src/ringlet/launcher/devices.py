@@ -36,8 +36,9 @@ def take_device() -> torch.device:
 
 
 def current_device() -> torch.device:
-    index = torch.accelerator.current_device_index() if accelerators() else None
-    return torch.device(device_type(), index)
+    if not accelerators():
+        return torch.device("cpu")
+    return torch.device(device_type(), torch.accelerator.current_device_index())
 
 
 def join_ranks(device: torch.device) -> None:

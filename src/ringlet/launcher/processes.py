@@ -71,13 +71,13 @@ class Processes(Channel):
     def _serve(self, stack: contextlib.ExitStack) -> str | None:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ringlet-"))
         listener = stack.enter_context(
-            socket.create_server(f"{folder}/socket", family=socket.AF_UNIX)  # type: ignore[arg-type]
+            socket.create_server(f"{folder}/socket", family=socket.AF_UNIX)
         )
         listener.settimeout(_POLL_SECONDS)
         store = _store_on_loopback()
         processes = self._start(folder, store.port)
         connections: dict[int, Connection] = {}
-        stack.callback(lambda: [x.close() for x in connections.values()])
+        stack.callback(_close_all, connections)
         stack.callback(processes.close)
         self._has_started.set()
         while not self.why_ended:
@@ -119,6 +119,11 @@ class Processes(Channel):
             envs={n: shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in ranks},
             logs_specs=DefaultLogsSpecs(folder, dict.fromkeys(ranks[1:], Std.ALL)),
         )
+
+
+def _close_all(connections: dict[int, Connection]) -> None:
+    for connection in connections.values():
+        connection.close()
 
 
 def _store_on_loopback() -> "dist.TCPStore":

@@ -139,7 +139,7 @@ class Rank:
         if not any(failed):
             return None
         notes = self.agreement.share(error and [type(error).__name__, str(error)], False)
-        faults = [(rank, *note) for rank, note in notes.items() if note]
+        faults: list[Any] = [(rank, *note) for rank, note in notes.items() if note]
         # A rank that has only noticed a peer's failure says so, beginning with "Rank".
         rank, kind, text = min(faults, key=lambda fault: fault[2].startswith("Rank"))
         return error if rank == dist.get_rank() else refusal(rank, kind, text)

@@ -11,13 +11,11 @@ from ...common.errors import one_line
 from ...diffusers.components import FRAME_ARGUMENTS
 from ...launcher.driver import Driver
 from .arguments import Call, Task, call_for
-from .job import Job
+from .job import FPS, Job
 from .loading import pipeline_class, quieten_libraries
 from .prompts import Prompt
 from .rank import Drawing, draw, set_up, task_of
 from .saving import output_for, save, unused
-
-_FPS = 16
 
 
 class Batch:
@@ -90,7 +88,7 @@ class Batch:
         drawing: Drawing = self._pipe.run(draw, call.arguments, call.seed, self._job.verify)
         for index, (pixels, sound) in enumerate(zip(drawing.pixels, drawing.sounds, strict=True)):
             file = path if self._is_single and not index else unused(path)
-            save(pixels, file, call.fps or _FPS, sound)
+            save(pixels, file, call.fps or FPS, sound)
             print(f"Saved {file}: {drawing.summary}", flush=True)
             if sound and file.suffix.lower() != ".mp4":
                 print(f"{file} has no room for the sound. End --output in .mp4.", file=sys.stderr)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ...backends import registry
 from ...common.sparsity import Sparsity
@@ -18,7 +18,7 @@ from ...dispatch.arguments import sparsity_share
 from ...launcher.calls import require_libraries, start_ranks, torchrun_ranks
 from ...launcher.devices import accelerators, device_type
 from ...models.calls import check_sparsity
-from .job import Job
+from .job import FPS, Job
 from .prompts import prompts_in, read_pairs
 
 _CACHES = {"first-block": "FirstBlockCacheConfig"}
@@ -36,6 +36,7 @@ def _in(panel: str, help: str, *names: str, **options: Any) -> Any:
 
 
 def generate(
+    context: Context,
     model: Annotated[
         str | None, Argument(help="A Hub id or a folder. Default: a small FLUX that draws shapes.")
     ] = None,
@@ -56,9 +57,7 @@ def generate(
     height: Annotated[int | None, _in(_PICTURE, "In pixels.", min=1)] = None,
     width: Annotated[int | None, _in(_PICTURE, "In pixels.", min=1)] = None,
     frames: Annotated[int | None, _in(_PICTURE, "Of a video.", min=1)] = None,
-    fps: Annotated[
-        int | None, _in(_PICTURE, "Default: 16, or with sound, the model's own.", min=1)
-    ] = None,
+    fps: Annotated[int, _in(_PICTURE, "With sound, the default is the model's own.", min=1)] = FPS,
     seed: Annotated[int, _in(_PICTURE, "Of the starting noise.", min=0, max=2**63 - 1)] = 0,
     pairs: Annotated[
         list[str] | None,
@@ -116,11 +115,23 @@ def generate(
     require_libraries()
     registry.require(backend, "--backend")
     exact = {"exact_text": exact_text, "exact_steps": exact_steps, "exact_layers": exact_layers}
+    ranks, degrees = _ranks(cfg, ring, ulysses)
     job = Job(
-        *(model, dtype and dtype.value, [_with_number("--lora", x, 1.0) for x in lora or ()]),
-        *(_cache(cache), fp8_weights, *_ranks(cfg, ring, ulysses), parallel_vae, shard_weights),
-        *(backend, quantize, _sparsity(sparsity, exact, backend), compile, verify),
-    )  # type: ignore[call-arg]
+        model=model,
+        dtype=dtype and dtype.value,
+        loras=[_with_number("--lora", x, 1.0) for x in lora or ()],
+        cache=_cache(cache),
+        fp8_weights=fp8_weights,
+        ranks=ranks,
+        degrees=degrees,
+        parallel_vae=parallel_vae,
+        shard_weights=shard_weights,
+        backend=backend,
+        quantize=quantize,
+        sparsity=_sparsity(sparsity, exact, backend),
+        compile=compile,
+        verify=verify,
+    )
     if torchrun_ranks() and os.environ["RANK"] != "0":  # Other nodes needn't have the files.
         start_ranks(job.ranks)
     if not prompt and prompts is None:
@@ -128,7 +139,9 @@ def generate(
     is_single = prompts is None and len(prompt or ()) == 1
     _check_verify(job, is_single)
     settings = {"negative_prompt": negative_prompt, "image": image or None, "mask": mask}
-    sizes = {"steps": steps, "height": height, "width": width, "frames": frames, "fps": fps}
+    sizes = {"steps": steps, "height": height, "width": width, "frames": frames}
+    if getattr(context.get_parameter_source("fps"), "name", None) != "DEFAULT":
+        sizes["fps"] = fps
     given = settings | sizes | {"guidance": guidance, "seed": seed} | read_pairs(pairs or [])
     if output:
         importlib.import_module(".saving", __package__).check_output(output)

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+FPS = 16  # of a video without sound
+
 
 class Job(NamedTuple):
     model: str | None

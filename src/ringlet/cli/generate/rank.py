@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import operator
 import time
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor
 from ... import ContextParallelConfig, ParallelConfig, compile, explain, set_attention_backend
 from ...diffusers.components import denoisers
 from ...diffusers.describe import describe
+from ...diffusers.fp8_weights import quantize_weights
 from ...launcher.devices import current_device
 from ...launcher.loading import share
 from .arguments import Task
@@ -66,8 +66,7 @@ def task_of(pipeline: Any) -> Task:
 
 def _quantize(job: Job, pipeline: Any) -> None:
     if job.fp8_weights:
-        fp8_weights = importlib.import_module("...diffusers.fp8_weights", __package__)
-        fp8_weights.quantize_weights(pipeline)
+        quantize_weights(pipeline)
 
 
 def _config_for(job: Job, pipeline: Any, arguments: dict[str, Any]) -> ParallelConfig:
@@ -75,9 +74,9 @@ def _config_for(job: Job, pipeline: Any, arguments: dict[str, Any]) -> ParallelC
     if job.ranks == 1:
         return ParallelConfig()
     if job.degrees:
-        (cfg, *degrees), found = job.degrees, describe(pipeline, arguments)
+        (cfg, ring, ulysses), found = job.degrees, describe(pipeline, arguments)
         config = ParallelConfig(
-            ContextParallelConfig(*degrees), cfg, found.has_vae, found.needs_sharded_weights
+            ContextParallelConfig(ring, ulysses), cfg, found.has_vae, found.needs_sharded_weights
         )
     else:
         config = ParallelConfig.auto(pipeline, **arguments)
