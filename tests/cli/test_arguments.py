@@ -42,6 +42,7 @@ def _picture(tmp_path, monkeypatch):
         ("Flux", {"seed": "1"}, "seed is '1'. Write a whole number", {"seed": 1}),
         ("Flux", {"steps": 0}, "--steps is 0. Write a whole number", {"steps": 1}),
         ("Flux", {"guidance": "3,5"}, "is '3,5'. Write a value of type float", {"guidance": 3.5}),
+        ("Wan", {"guidance": float("nan")}, "--guidance is NaN. Write a number", {"guidance": 3.5}),
         ("Flux", {"prompt": None}, "needs prompt. Add --prompt", {"prompt": "a"}),
     ],
 )

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -135,6 +136,8 @@ def _value_of(task: Task, name: str, label: str, value: Any) -> Any:
         return _read(label, value, load_video if name.endswith("video") else load_image)
     if name in ("num_inference_steps", "height", "width", *FRAME_ARGUMENTS):
         return _whole(label, value)
+    if isinstance(value, float) and math.isnan(value):  # A pipeline would silently not guide.
+        raise ValueError(f"{label} is NaN. Write a number, or leave it out.")
     # An annotation that has more than these says too little to refuse anything.
     if words <= {*_TYPES, "class", "typing", "optional", "union", "none", "nonetype"}:
         allowed = {_TYPES[word] for word in words & {*_TYPES}}
