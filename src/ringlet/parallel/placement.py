@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import sym_min
 
@@ -41,7 +41,8 @@ def _stripe_start(chunk: int, chunks: int, length: int) -> int:
     """The first stripes get one unit more, so that no two ranks differ by more than a unit."""
     units = (length + _STRIPE_UNIT - 1) // _STRIPE_UNIT
     before = chunk * (units // chunks) + sym_min(chunk, units % chunks)
-    return sym_min(before * _STRIPE_UNIT, length)
+    start: Any = sym_min(before * _STRIPE_UNIT, length)  # a SymInt while compiling
+    return start
 
 
 @functools.lru_cache(maxsize=256)
