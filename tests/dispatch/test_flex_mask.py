@@ -103,6 +103,7 @@ def test_lists_that_are_narrow_and_have_no_full_blocks(mask_mod, leading):
 
 def test_a_slice_once_it_has_its_lengths_and_its_mask_mod():
     piece = made()[:, :, 2]
+    piece.seq_lengths = 200, 200  # as torch leaves them before 2.14
     with pytest.raises(ValueError, match=r"lists 1 blocks.*200 queries need 4.*seq_lengths"):
         check(piece, tril())
     piece.seq_lengths = 1, 200

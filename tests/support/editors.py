@@ -89,7 +89,7 @@ def ltx2():
         audio_vae=audio_vae.eval(),
         text_encoder=transformers.Gemma3ForCausalLM(text).eval(),
         tokenizer=tokenizer,
-        connectors=diffusers.LTX2TextConnectors(TEXT_WIDTH, 2, **connectors).eval(),
+        connectors=ltx2.LTX2TextConnectors(TEXT_WIDTH, 2, **connectors).eval(),
         transformer=model,
         vocoder=ltx2.LTX2Vocoder(in_channels=16, hidden_channels=8, **voice).eval(),
     )
