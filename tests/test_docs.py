@@ -41,7 +41,8 @@ def test_example(name, tmp_path, monkeypatch):
     for model in re.findall(r'(?:from_pretrained|launch)\("([^":]*)"', EXAMPLES[name]):
         stand_in().save_pretrained(tmp_path / model)  # A folder goes before the Hub.
     launcher = [*TORCHRUN, "--nproc-per-node=2"] if "torchrun" in EXAMPLES[name] else []
-    done = python(*launcher, script, fresh=name.startswith("README") and not launcher)
+    starts_ranks = launcher or "launch(" in EXAMPLES[name]  # Each would import everything again.
+    done = python(*launcher, script, fresh=name.startswith("README") and not starts_ranks)
     assert done.returncode == 0, done.stderr
 
 

@@ -30,7 +30,10 @@ def test_hopper_compiles_and_fits_an_sm():
     assert all(kernel["stack"] <= 128 for kernel in usual)  # With every option at once, they spill.
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+OTHERS = [pytest.param(x, marks=pytest.mark.other_gpus) for x in ("sm_80", "sm_100", "gfx942")]
+
+
+@pytest.mark.parametrize("target", ["sm_90", *OTHERS])
 def test_portable_compiles(target):
     kernels = compiled("portable", target)
     assert len(kernels) == 7
