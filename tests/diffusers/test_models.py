@@ -82,6 +82,25 @@ def test_it_compiles_whole_and_can_be_switched_off(ranks):
         assert afterwards.equal(stock[0])
 
 
+@torch.no_grad()
+def compile_beside_a_sparse_model():
+    """That one makes the class's call ours, so the hooks are traced with the forward."""
+    model, sparse = transformer(), transformer()
+    del model.transformer_blocks[1:], model.single_transformer_blocks[:]
+    stock = model(**step_input(model)).sample
+    ringlet.set_attention_backend(sparse, "auto", sparsity=0.5)
+    ringlet.enable_parallelism(model, Config(1, 2))
+    model.register_forward_pre_hook(lambda *_: None)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    found = compiled(**step_input(model), return_dict=False)[0]
+    ringlet.set_attention_backend(sparse, "auto")
+    torch.testing.assert_close(found, stock, rtol=0, atol=1e-5)
+
+
+def test_it_compiles_whole_with_its_reordered_hooks(ranks):
+    ranks(2).run(compile_beside_a_sparse_model)
+
+
 def test_one_models_backend_does_not_reach_another():
     first, second = transformer(), transformer()
     before = second(**step_input(second)).sample

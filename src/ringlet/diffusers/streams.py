@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..attachments.layout import Layout
+from ..common.hook_tables import store_in_order
 from ..dispatch.sdpa_watchers import watchers
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
@@ -96,6 +97,7 @@ class Streams:
             if outputs := [edit for edit in edits if edit.address.name == RESULT]:
                 hook = functools.partial(self._edit_output, outputs)
                 handles.append(module.register_forward_hook(hook, prepend=True))
+                store_in_order(module._forward_hooks)
             self._hooked[path] = module, handles
 
     def detach(self) -> None:
