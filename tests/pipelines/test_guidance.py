@@ -429,6 +429,22 @@ def test_torch_compile_gets_one_graph_and_runs_it_for_this_branch_only(second_of
     ringlet.disable_parallelism(pair.model)
 
 
+@torch.no_grad()
+def test_a_hook_that_observes_compiles_with_the_model(second_of_two):
+    pair, seen = Pair(prepare=lambda model: model.blocks.pop(1)), {}
+
+    def record(module, args, output):
+        seen["samples"] = len(output)
+
+    pair.model.blocks[0].register_forward_hook(record)
+    compiled = torch.compile(pair.model, fullgraph=True, backend="eager")
+    for _ in range(3):
+        _, [second] = compiled(**sample(0)), compiled(**sample(1))
+        assert_close(second, pair.twin(**sample(1))[0])
+    ringlet.disable_parallelism(pair.model)
+    assert seen == {"samples": 1}
+
+
 @pytest.mark.parametrize(("name", "guidance"), [("wan", 5.0), ("z_image", 5.0), ("wan", 1.0)])
 def test_one_rank_does_its_share_without_peers(second_of_two, name, guidance):
     pipeline, given = PIPELINES[name]()

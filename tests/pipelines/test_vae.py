@@ -329,3 +329,25 @@ def traced_whole():
 def test_decode_compiles_as_one_graph(ranks):
     for error, operations in ranks(2).run(traced_whole):
         assert error < 1e-5 and "ringlet.halos.default" in operations
+
+
+def traced_with_a_hook(hook_first):
+    torch.manual_seed(0)
+    vae = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).requires_grad_(False)
+    z, plain = noise(1, 4, 5, 2), copy.deepcopy(vae)
+
+    def add_hooks(vae):
+        vae.decoder.register_forward_pre_hook(lambda _, args: args[0].flip(-2))
+        whole_hook(vae)
+
+    add_hooks(plain)
+    steps = [add_hooks, lambda vae: ringlet.enable_parallelism(vae, SHARED)]
+    for step in steps if hook_first else steps[::-1]:
+        step(vae)
+    calls = vae.decode, torch.compile(vae.decode, fullgraph=True, backend="eager")
+    return max(oracle.relative_error(call(z).sample, plain.decode(z).sample) for call in calls)
+
+
+@pytest.mark.parametrize("hook_first", [False, True])
+def test_decode_compiles_with_a_users_hooks(ranks, hook_first):
+    assert max(ranks(2).run(traced_with_a_hook, hook_first)) < 1e-5

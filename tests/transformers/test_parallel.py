@@ -125,6 +125,34 @@ def test_other_calls_and_heads(ranks):
         torch.testing.assert_close(results, expected, rtol=0, atol=1e-5)
 
 
+@torch.no_grad()
+def compiled_with_hooks(hooks_first):
+    """Both hooks mix tokens, so either would be wrong on a shard."""
+    model, ids = decoder("llama"), batch("plain")[0]["input_ids"]
+
+    def reverse(_, args, kwargs):
+        return args, kwargs | {"input_ids": kwargs["input_ids"].flip(1)}
+
+    def accumulate(_, __, output):
+        output.last_hidden_state = output.last_hidden_state.cumsum(1)
+
+    def add_hooks(model):
+        model.model.register_forward_pre_hook(reverse, with_kwargs=True)
+        model.model.register_forward_hook(accumulate)
+
+    add_hooks(plain := decoder("llama"))
+    steps = [add_hooks, lambda model: ringlet.enable_parallelism(model, Config(2))]
+    for each in steps if hooks_first else steps[::-1]:
+        each(model)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(ids).logits, plain(ids).logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("hooks_first", [False, True])
+def test_it_compiles_whole_with_a_users_hooks(ranks, hooks_first):
+    ranks(2).run(compiled_with_hooks, hooks_first)
+
+
 def verify_and_misuse(config):
     model, (given, _) = decoder("mixtral").train(), batch("packed")
     ringlet.enable_parallelism(model, config)

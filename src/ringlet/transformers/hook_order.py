@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ..common.hook_tables import store_in_order
+
 _METHODS = ("register_forward_pre_hook", "register_forward_hook")
 
 
@@ -18,6 +20,7 @@ class InnermostHooks:
         self._module = module
         self._before = module.register_forward_pre_hook(before, with_kwargs=True)
         self._after = module.register_forward_hook(after, with_kwargs=True, prepend=True)
+        store_in_order(module._forward_hooks)
         for method in _METHODS:
             setattr(module, method, functools.partial(self._register, method))
 
@@ -32,4 +35,5 @@ class InnermostHooks:
         handle = getattr(type(module), method)(module, *args, **kwargs)
         module._forward_pre_hooks.move_to_end(self._before.id)
         module._forward_hooks.move_to_end(self._after.id, last=False)
+        store_in_order(module._forward_pre_hooks, module._forward_hooks)
         return handle

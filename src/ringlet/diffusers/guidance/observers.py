@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...attachments.effects import Writes, storage_of, tensors_in
+from ...common.hook_tables import store_in_order
 
 _RECORDING = {"append", "extend", "add", "update", "print", "__setitem__"}  # They return None.
 _STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "INPLACE_")
@@ -91,6 +92,7 @@ class Watching:
         table[before], table[after] = _probes(hook.key)
         for key in (hook.key, after, *later):
             table.move_to_end(key)
+        store_in_order(table)
         with_kwargs = getattr(hook.module, f"{hook.table_name}_with_kwargs", {})
         for key in (before, after):
             with_kwargs[key] = True

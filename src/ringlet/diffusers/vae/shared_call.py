@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...attachments.tracing import while_tracing
+from ...common.hook_tables import store_in_order
 from ...common.named import Named
 from ...dispatch.sdpa import TORCH_SDPA
 from ...dispatch.sdpa_watchers import watchers
@@ -41,6 +42,7 @@ class Coder(Named):
             self.module.register_forward_pre_hook(self._split),
             self.module.register_forward_hook(self._gather, prepend=True),
         ]
+        store_in_order(self.module._forward_hooks)
 
     def review(self, is_traced: bool) -> tuple[Any, ...]:
         """Offloading, adapters and hooks can be added at any time, so each call looks again."""
@@ -54,6 +56,7 @@ class Coder(Named):
         module: Any = self.module
         module._forward_pre_hooks.move_to_end(self.handles[0].id)
         module._forward_hooks.move_to_end(self.handles[1].id, last=False)
+        store_in_order(module._forward_pre_hooks, module._forward_hooks)
 
     def say_whole(self, reason: str) -> None:
         if reason not in self._said:
