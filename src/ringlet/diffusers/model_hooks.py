@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..common.errors import UnsupportedError
-from ..common.hook_tables import store_in_order
+from ..common.hook_tables import move_hooks
 from ..common.memory import is_capturing
 from ..dispatch.arguments import is_causal_bias
 from ..dispatch.sdpa_watchers import watchers
@@ -111,9 +111,7 @@ class ModelHooks:
     def _register_before_ours(self, *args: Any, **kwargs: Any) -> Any:
         """A hook that ran after ours would get shards, and no padding."""
         handle = type(self.model).register_forward_pre_hook(self.model, *args, **kwargs)
-        for key in self._pre_hooks:
-            self.model._forward_pre_hooks.move_to_end(key)  # type: ignore[attr-defined]
-        store_in_order(self.model._forward_pre_hooks)
+        move_hooks(self.model._forward_pre_hooks, *self._pre_hooks)
         return handle
 
     def _begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..attachments.layout import Layout
-from ..common.hook_tables import store_in_order
+from ..common.hook_tables import move_hooks
 from ..dispatch.sdpa_watchers import watchers
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
@@ -96,8 +96,8 @@ class Streams:
                 handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
             if outputs := [edit for edit in edits if edit.address.name == RESULT]:
                 hook = functools.partial(self._edit_output, outputs)
-                handles.append(module.register_forward_hook(hook, prepend=True))
-                store_in_order(module._forward_hooks)
+                handles.append(module.register_forward_hook(hook))
+                move_hooks(module._forward_hooks, handles[-1].id, last=False)
             self._hooked[path] = module, handles
 
     def detach(self) -> None:

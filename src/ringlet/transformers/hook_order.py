@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..common.hook_tables import store_in_order
+from ..common.hook_tables import make_innermost
 
 _METHODS = ("register_forward_pre_hook", "register_forward_hook")
 
@@ -19,8 +19,8 @@ class InnermostHooks:
     def __init__(self, module: nn.Module, before: Any, after: Any) -> None:
         self._module = module
         self._before = module.register_forward_pre_hook(before, with_kwargs=True)
-        self._after = module.register_forward_hook(after, with_kwargs=True, prepend=True)
-        store_in_order(module._forward_hooks)
+        self._after = module.register_forward_hook(after, with_kwargs=True)
+        make_innermost(module, self._before, self._after)
         for method in _METHODS:
             setattr(module, method, functools.partial(self._register, method))
 
@@ -31,9 +31,6 @@ class InnermostHooks:
             delattr(self._module, method)
 
     def _register(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module
-        handle = getattr(type(module), method)(module, *args, **kwargs)
-        module._forward_pre_hooks.move_to_end(self._before.id)
-        module._forward_hooks.move_to_end(self._after.id, last=False)
-        store_in_order(module._forward_pre_hooks, module._forward_hooks)
+        handle = getattr(type(self._module), method)(self._module, *args, **kwargs)
+        make_innermost(self._module, self._before, self._after)
         return handle

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...attachments.effects import Writes, storage_of, tensors_in
-from ...common.hook_tables import store_in_order
+from ...common.hook_tables import move_hooks
 
 _RECORDING = {"append", "extend", "add", "update", "print", "__setitem__"}  # They return None.
 _STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "INPLACE_")
@@ -90,9 +90,7 @@ class Watching:
         before, after, table = -2 * hook.key - 2, -2 * hook.key - 1, hook.table
         later = list(table)[list(table).index(hook.key) + 1 :]
         table[before], table[after] = _probes(hook.key)
-        for key in (hook.key, after, *later):
-            table.move_to_end(key)
-        store_in_order(table)
+        move_hooks(table, hook.key, after, *later)
         with_kwargs = getattr(hook.module, f"{hook.table_name}_with_kwargs", {})
         for key in (before, after):
             with_kwargs[key] = True

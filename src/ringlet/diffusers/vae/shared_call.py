@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...attachments.tracing import while_tracing
-from ...common.hook_tables import store_in_order
+from ...common.hook_tables import make_innermost
 from ...common.named import Named
 from ...dispatch.sdpa import TORCH_SDPA
 from ...dispatch.sdpa_watchers import watchers
@@ -40,9 +40,9 @@ class Coder(Named):
         self._said: set[str] = set()
         self.handles = [
             self.module.register_forward_pre_hook(self._split),
-            self.module.register_forward_hook(self._gather, prepend=True),
+            self.module.register_forward_hook(self._gather),
         ]
-        store_in_order(self.module._forward_hooks)
+        self.keep_hooks_innermost()
 
     def review(self, is_traced: bool) -> tuple[Any, ...]:
         """Offloading, adapters and hooks can be added at any time, so each call looks again."""
@@ -53,10 +53,7 @@ class Coder(Named):
 
     def keep_hooks_innermost(self) -> None:
         """So that a user's hooks on the coder itself see whole tensors."""
-        module: Any = self.module
-        module._forward_pre_hooks.move_to_end(self.handles[0].id)
-        module._forward_hooks.move_to_end(self.handles[1].id, last=False)
-        store_in_order(module._forward_pre_hooks, module._forward_hooks)
+        make_innermost(self.module, *self.handles)
 
     def say_whole(self, reason: str) -> None:
         if reason not in self._said:
