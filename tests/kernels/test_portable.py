@@ -14,7 +14,11 @@ def check(dtype=torch.float16, **arguments):
     Case(**arguments, backend="triton", device=DEVICE, dtype=dtype).check()
 
 
-@pytest.mark.parametrize("sizes", [(1, 3), (24, 100), (128, 128), (256, 256), (512, 512)], ids=str)
+# With tiles as narrow as they could be, ptxas would miscompile (40, 24): see `tile_widths`.
+SIZES = [(1, 3), (24, 100), (40, 24), (128, 128), (256, 256), (512, 512)]
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_head_sizes(dtype, sizes):
     check(dtype, queries=37, size=sizes[0], value_size=sizes[1], options={"causal": True})

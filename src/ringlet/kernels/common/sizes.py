@@ -29,3 +29,15 @@ def sizes_of(q_shape: Sequence[int], k_shape: Sequence[int], call: Call, by_keys
     if by_keys:
         return Sizes(keys, queries, heads, group, -hi, -lo, call.first_head, left, top, threshold)
     return Sizes(queries, keys, heads, group, lo, hi, call.first_head, top, left, threshold)
+
+
+def tile_widths(head_size: int, value_size: int) -> tuple[int, int]:
+    """The columns of a tile of K and of V in a Triton kernel: powers of 2 that a GEMM can take.
+
+    Tiles under 64 wide each have a swizzle of their own. If two that differ in it take turns at one
+    address in shared memory, ptxas 12.8 builds a wgmma's descriptor from a stale register, and the
+    result is wrong. So the narrower one is widened to the other's swizzle.
+    """
+    widths = [max(1 << (size - 1).bit_length(), 16) for size in (head_size, value_size)]
+    least = min(max(widths), 64)
+    return max(widths[0], least), max(widths[1], least)

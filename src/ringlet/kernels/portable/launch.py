@@ -11,7 +11,7 @@ from ...common import memory
 from ..common.call import Call
 from ..common.compiling import compile_side_by_side
 from ..common.dropout import PATCH_SPAN
-from ..common.sizes import sizes_of
+from ..common.sizes import sizes_of, tile_widths
 from ..common.tile_lists import Tiles, is_listed, tile_lists
 from .passes import Tensors, key_pass, output_pass, portable_attention, query_pass
 from .tiles import Extras, Strided, Variant
@@ -40,10 +40,6 @@ _PASSES = (output_pass, query_pass, key_pass)
 # For each kernel that didn't fit in its GPU's shared memory, the next one to try.
 _smaller: dict[Any, Tiling] = {}
 _compiled: set[Any] = set()
-
-
-def _width(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)
 
 
 @functools.cache
@@ -109,13 +105,14 @@ def arguments(
         like_scores(call.mask_grad),
         lists,
     )
+    head_width, value_width = tile_widths(head_size, value_size)
     variant = Variant(
         rows=tiling.rows,
         columns=tiling.columns,
         head_size=head_size,
         value_size=value_size,
-        head_width=_width(head_size),
-        value_width=_width(value_size),
+        head_width=head_width,
+        value_width=value_width,
         rows_are_keys=by_keys,
         key_mask=call.key_mask is not None,
         bool_mask=call.mask is not None and call.mask.dtype == torch.bool,
@@ -135,7 +132,7 @@ def arguments(
 def tiling_for(index: int, t: Tensors, call: Call) -> Tiling:
     q, v = t.q.data, t.v.data
     extra_tiles = not call.mask is call.block_mask is call.dropout is None
-    return _first_tiling(index, q.dtype, _width(max(q.shape[3], v.shape[3])), extra_tiles)
+    return _first_tiling(index, q.dtype, max(tile_widths(q.shape[3], v.shape[3])), extra_tiles)
 
 
 def _compile_from(first: int, t: Tensors, call: Call, tiling: Tiling) -> None:

@@ -34,7 +34,7 @@ class Variant:
     columns: int
     head_size: int
     value_size: int
-    head_width: int  # those two, rounded up to a power of 2
+    head_width: int  # those two, rounded up by `tile_widths`
     value_width: int
     rows_are_keys: bool
     key_mask: bool
