@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import sys
 import weakref
 from unittest import mock
@@ -11,6 +12,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
@@ -20,7 +22,7 @@ from ringlet.parallel.same_weights import WeightWatch
 from tests.compiler.test_any_size import DEVICE
 from tests.compiler.test_hooked_steps import counting_graphs
 from tests.support import flux, oracle
-from tests.support.cases import GPU
+from tests.support.cases import GPU, noise
 from tests.support.denoisers import build
 from tests.support.fp8_weights import fp8_anywhere, quantized
 from tests.support.fusions import noting_fusions, one_block_of_each
@@ -231,7 +233,7 @@ def test_moving_an_fp8_weight_is_noticed_and_frees_it():
 
 
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=GPU), True])
-def test_rope_is_fused_and_an_input_is_quantized_once(dynamic):
+def test_rope_and_gelu_are_fused_and_an_input_is_quantized_once(dynamic):
     pytest.importorskip("triton")
     exact, model = one_block_of_each(DEVICE, torch.float64), quantized(denoiser())
     del exact.transformer_blocks[0], model.transformer_blocks[0]
@@ -246,8 +248,25 @@ def test_rope_is_fused_and_an_input_is_quantized_once(dynamic):
     with noting_fusions(DEVICE) as seen:
         ringlet.compile(model, dynamic=dynamic)
         assert (errors() < 1.25 * eager).all()
-    names = "aten._scaled_mm.default", "aten.amax.default", "ringlet.rope.default", "norms"
-    assert [[counts[x] for x in names] for counts in seen] == [[6, 3, 2, 2]]
+    names = "aten._scaled_mm", "aten.amax", "ringlet.gelu_to_fp8", "ringlet.rope"
+    assert [[counts[f"{x}.default"] for x in names] for counts in seen] == [[6, 2, 1, 2]]
+    assert seen[0]["norms"] == 2
+
+
+@GPU
+@pytest.mark.parametrize("widths", [(0, 48), (3072, 12288), (0, 8960), (16, 2048)], ids=str)
+def test_the_fused_gelu_rounds_each_token_to_its_own_scale(widths):
+    importlib.import_module("ringlet.compiler.fp8_inputs")
+    sizes = torch.logspace(-4, 2, 33)[:, None]
+    front, x = (noise(33, n, seed=n).mul(sizes).cuda().bfloat16() for n in widths)
+    front[1], x[1], x[2, -1] = 0, 0, torch.nan
+    values, scales = torch.ops.ringlet.gelu_to_fp8(x, front if widths[0] else None, 1e-12)
+    exact = torch.cat([front.double(), F.gelu(x.double(), approximate="tanh")], 1)
+    largest = exact.nan_to_num().abs().amax(1, keepdim=True).clamp(min=1e-12)
+    torch.testing.assert_close(scales.double(), largest / 448, rtol=EPS, atol=0)
+    # Half a step of e4m3, whose subnormal numbers lie 2 ** -9 apart, after one rounding to bf16
+    within = {"rtol": 2**-4 + EPS, "atol": 2**-10, "equal_nan": True}
+    torch.testing.assert_close(values.double(), exact / scales, **within)
 
 
 def of_odd_width(_):

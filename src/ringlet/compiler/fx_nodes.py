@@ -1,6 +1,6 @@
 """Reading and extending the graphs that Inductor hands to a pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
-def call(op: torch._ops.OpOverload, first: fx.Node, *others: fx.node.Argument) -> fx.Node:
+def call(op: Callable[..., Any], first: fx.Node, *others: fx.node.Argument) -> fx.Node:
     """A new node, at the graph's point of insertion."""
     node = first.graph.call_function(op, (first, *others))
     node.meta["val"] = op(*fx.map_arg(node.args, value_of))

@@ -21,7 +21,7 @@ def _gelu_pattern() -> CallFunction:
     return CallFunction(convert, gelu, Ignored())
 
 
-_GELU = _gelu_pattern()
+GELU = _gelu_pattern()
 
 
 @torch.library.custom_op("ringlet::linear_gelu", mutates_args=())
@@ -37,7 +37,7 @@ def _(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def fuse_gelu(node: fx.Node) -> None:
     """Move a GELU into the epilogue of the GEMM before it, if nothing else reads that GEMM."""
-    if not (found := match(_GELU, node)):
+    if not (found := match(GELU, node)):
         return
     gemm = found["x"]
     while gemm.target is aten.reshape.default and len(gemm.users) == 1:
