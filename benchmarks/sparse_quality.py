@@ -3,11 +3,13 @@
 python -m benchmarks.sparse_quality FILE.pt ...   # from `benchmarks.activations`
 
 Top-k is given the router's number of blocks, and then as many as it computes in the router's time.
+On a GPU that is the time of a CUDA graph, as in a compiled model.
 """
 
 import functools
 import math
 import sys
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ import ringlet
 from benchmarks.activations import MODELS, PATCHES
 from ringlet.cli.bench.wall_time import race
 from ringlet.diffusers.sparsity.tiles import Grid, tile_order
+from ringlet.kernels.summaries import block_sums
 from ringlet.masks.router import BLOCK
 
 SPARSITIES = 0.5, 0.7, 0.8, 0.9
@@ -24,8 +27,9 @@ SPARSITIES = 0.5, 0.7, 0.8, 0.9
 
 def top_k(qkv: list[Tensor], causal: bool, count: int, keeps_first: bool = False) -> Tensor:
     """Each block of queries attends to the `count` blocks whose mean key best fits its mean."""
-    q, k = (F.avg_pool1d(x.flatten(2).mT, BLOCK, ceil_mode=True).mT for x in qkv[:2])
-    q, k = (x.unflatten(2, (-1, qkv[0].shape[3])).transpose(1, 2) for x in (q, k))
+    # It sums with the router's kernel, and so doesn't lose time to a slower one.
+    q, k = (block_sums(x, 0, None, False).float().transpose(1, 2) for x in qkv[:2])
+    k[:, :, -1] *= BLOCK / (qkv[1].shape[1] % BLOCK or BLOCK)
     scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT
     if causal:  # Without its own block, a query could be left with no key.
         scores += scores.new_full(scores.shape[2:], -torch.inf).triu(1)
@@ -41,6 +45,17 @@ def error_of(out: Tensor, exact: Tensor) -> float:
     return ((out - exact).norm(dim=(1, 3)) / exact.norm(dim=(1, 3))).mean().item()
 
 
+def seconds_of(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    if device.type == "cuda":
+        graphs = {name: torch.cuda.CUDAGraph() for name in calls}
+        for name, call in calls.items():
+            call()
+            with torch.cuda.graph(graphs[name]):
+                call()
+        calls = {name: graph.replay for name, graph in graphs.items()}
+    return race(calls, device, rounds=3)
+
+
 def report(name: str, qkv: list[Tensor], causal: bool) -> None:
     device, blocks = qkv[0].device, math.ceil(qkv[0].shape[1] / BLOCK)
     exact = ringlet.attention(*[x.float() for x in qkv], causal=causal)
@@ -54,7 +69,7 @@ def report(name: str, qkv: list[Tensor], causal: bool) -> None:
         routed = functools.partial(dense, sparsity=sparsity, backend=backend)
         calls = {str(n): functools.partial(top_k, qkv, causal, n) for n in (count, more)}
         found = {"router": routed(), "top-k": calls[str(count)]()}
-        seconds = race(calls | {"router": routed, "dense": dense}, device, rounds=3)
+        seconds = seconds_of(calls | {"router": routed, "dense": dense}, device)
         each = max(seconds[str(more)] - seconds[str(count)], 1e-9) / (more - count)
         extra = math.ceil(max(seconds["router"] - seconds[str(count)], 0) / each)
         in_time = min(count + extra, blocks)

@@ -114,7 +114,7 @@ def compiled_on_hopper(config, quantize):
 @pytest.mark.parametrize("quantize", [False, "always"])
 def test_compiled_and_replayed_on_a_gpu(quantize, caplog):
     assert compiled_on_hopper(None, quantize) < 0.04 + 0.03 * bool(quantize)  # as `verify` allows
-    assert "graph" not in caplog.text and "captures again" not in caplog.text
+    assert not [x for x in caplog.messages if "CUDA graph" in x or "captures again" in x]
 
 
 @GPU

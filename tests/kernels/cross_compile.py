@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from ringlet.kernels.common.call import Call
 from ringlet.kernels.common.dropout import Dropout
+from ringlet.masks import router
 from ringlet.masks.block_sparse import BlockSparseMask, PartialBlocks
 from ringlet.masks.varlen import Packing
 
@@ -96,6 +97,7 @@ def hopper_kernels():
     values = code, x.stride(), factors, (3, 3, 3), x, 3, 3, 3, 128, 128, 32, True
     yield "descale_rows", kernels.descale_rows.warmup(*values, grid=(1,))
     yield from summary_kernels()
+    yield "gelu_and_quantize", fused_gelu_kernel()
 
 
 def portable_kernel(index, dtype, size, call, tiling=None):
@@ -124,19 +126,27 @@ def portable_kernels():
 
 
 def summary_kernels():
+    from ringlet.kernels.summaries import choosing
     from ringlet.kernels.summaries import triton_kernels as kernels
 
     x, lse = torch.empty(1, 128, 2, 128, dtype=torch.bfloat16), torch.empty(1, 2, 128)
     sums, table = torch.empty(1, 1, 2, 256, dtype=torch.float64), lse[:, :, None] > 0
-    merged = x, 0, (x, x, lse), table, 1.0, 2.0, x, lse
+    merged = x, 0, (x, x, lse), table, 1.0, None, x, lse
     for name, launch, arguments in [
         ("sum_blocks", kernels.block_sums, (x, 0, lse[:, 0] > 0, sums)),
         ("attend_to_summaries", kernels.merge_summaries, merged),
     ]:
         with mock.patch.object(kernels, name) as launches:
             launch(*arguments)
-        values, options = launches.__getitem__.return_value.call_args
-        yield name, getattr(kernels, name).warmup(*values, grid=(1,), **options)
+        yield name, compiled_as(launches, getattr(kernels, name))
+    ends = torch.tensor([0, 128])
+    rule = router.Rule(0.5, (), 128, 128, Packing(ends, ends, None, 0))
+    given = [sums, sums, sums[..., :128]], lse[:, 0] > 0, 1.0, x.dtype, rule, [range(1)]
+    launches = dict.fromkeys(["describe_blocks", "choose_blocks"], mock.DEFAULT)
+    with mock.patch.multiple(choosing, **launches) as launches:
+        choosing.summarize_and_choose(*given)
+    for name, launch in launches.items():
+        yield name, compiled_as(launch, getattr(choosing, name))
 
 
 def fused_rope_kernel():
@@ -149,8 +159,23 @@ def fused_rope_kernel():
     ]
     with mock.patch.object(rope_kernel, "norm_and_rope") as launches:
         rope_kernel.apply_rope(operands, angles, angles)
+    return compiled_as(launches, rope_kernel.norm_and_rope)
+
+
+def fused_gelu_kernel():
+    from ringlet.compiler import fp8_kernel
+
+    front, x = (torch.empty(2, width, dtype=torch.bfloat16) for width in (3072, 12288))
+    values = torch.empty(2, 15360, dtype=torch.float8_e4m3fn)
+    with mock.patch.object(fp8_kernel, "gelu_and_quantize") as launches:
+        fp8_kernel.launch(front, x, 1e-12, values, torch.empty(2, 1))
+    return compiled_as(launches, fp8_kernel.gelu_and_quantize)
+
+
+def compiled_as(launches, kernel):
+    """With the arguments that a mock of it was launched with."""
     values, options = launches.__getitem__.return_value.call_args
-    return rope_kernel.norm_and_rope.warmup(*values, grid=(1,), **options)
+    return kernel.warmup(*values, grid=(1,), **options)
 
 
 def barriers_in(cubin):

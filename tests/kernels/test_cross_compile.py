@@ -19,7 +19,7 @@ def compiled(family, target):
 
 def test_hopper_compiles_and_fits_an_sm():
     kernels = compiled("hopper", "sm_90")
-    assert len(kernels) == 20
+    assert len(kernels) == 23
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
     # Barriers come last in shared memory, unless one is unused: see `pipeline.open_pipeline`.
     for kernel in [kernel for kernel in kernels if kernel["variant"].startswith("Variant")]:

@@ -6,7 +6,6 @@ import dataclasses
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 import ringlet
@@ -106,9 +105,10 @@ def test_in_a_ring_whose_borders_fall_inside_blocks(ranks, place):
 @GPU
 @ON_GPU
 @pytest.mark.usefixtures("poisoned")
-@settings(max_examples=12)
-@given(cases(most_heads=4, has_block_mask=True), st.sampled_from([(1, 1), (3, 1), (2, 2)]))
-def test_any_call_under_any_strategy(backend, case, degrees):
+@pytest.mark.parametrize("degrees", [(1, 1), (3, 1), (2, 2)], ids=str)
+@settings(max_examples=4)  # Each compiles kernels of its own.
+@given(case=cases(most_heads=4, has_block_mask=True))
+def test_any_call_under_any_strategy(backend, degrees, case):
     place = {"backend": backend, "device": "cuda", "dtype": torch.bfloat16}
     case = dataclasses.replace(case, **place, size=64, value_size=64, through_lse=False)
     case.check(simulate(case.run, *degrees))

@@ -65,6 +65,16 @@ def test_with_the_triton_kernels_too(place, monkeypatch):
     case.check(case.run(), expected(case, 2))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Hopper's cases above run those kernels")
+@pytest.mark.parametrize("name", ["causal", "packed"])
+def test_with_the_blocks_chosen_in_tritons_interpreter(name, monkeypatch):
+    choosing = pytest.importorskip("ringlet.kernels.summaries.choosing")
+    with_kernels = choosing.summarize_and_choose
+    monkeypatch.setattr("ringlet.execution.routing.summarize_and_choose", with_kernels)
+    case = SparseCase(**CASES[name][0], heads=1)
+    case.check(case.run(), expected(case, CASES[name][1]))
+
+
 @pytest.mark.parametrize("first", [0, 100])
 @pytest.mark.parametrize("place", [on("triton", torch.float16), on("hopper")])
 def test_the_triton_kernels_equal_plain_torch(place, first, monkeypatch):
@@ -78,7 +88,7 @@ def test_the_triton_kernels_equal_plain_torch(place, first, monkeypatch):
     q_with_nan = q.where(shown[..., None, None], torch.nan)
     sums = summaries.block_sums(q_with_nan, first, shown, squares=first == 0)
     means = [noise(2, 70, 1, n, seed=n).to(device, dtype) for n in (24, 40)]
-    given = summaries.Summaries(*means, noise(2, 70).to(device))
+    given = router.Summaries(*means, noise(2, 70).to(device))
     table = noise(2, 2, 2, 70).to(device) > 0
     table[0, 1, 1] = False
     results = [[noise(2, 150, 2, 40).to(device), noise(2, 2, 150).to(device) + 3] for _ in "ab"]
@@ -92,6 +102,46 @@ def test_the_triton_kernels_equal_plain_torch(place, first, monkeypatch):
     torch.testing.assert_close(found, sums, rtol=1e-14, atol=0)  # Squares have twice the digits.
     assert oracle.relative_error(results[1][0], results[0][0]) < torch.finfo(dtype).eps
     torch.testing.assert_close(results[1][1], results[0][1])
+
+
+@pytest.mark.parametrize("place", [on("triton", torch.float16)])
+@settings(max_examples=150 if torch.cuda.is_available() else 30)
+@given(data=st.data())
+def test_the_triton_kernels_choose_as_plain_torch_does(place, data):
+    """Sums are few-valued, so that scores tie. A rank has some rows, and scores few at a time."""
+    choosing = pytest.importorskip("ringlet.kernels.summaries.choosing")
+    device, draw = place["device"], data.draw
+    most = 300_000 if device == "cuda" else 2000
+    queries, keys = draw(st.integers(1, 2000)), draw(st.integers(1, 2000) | st.integers(1, most))
+    (batch, kv_heads, group), packing = draw(st.permutations([1, 1, 2])), None
+    if draw(st.booleans()):
+        cuts = draw(st.integers(1, 4))
+        ends = [
+            [n] if cuts == 1 else sorted(draw(st.tuples(*[st.integers(0, n)] * cuts)))
+            for n in (queries, keys)
+        ]
+        sides = st.sampled_from([(None, 0), (None, None), (600, 0), (300, 500), (400, None)])
+        packing = router.Packing(*[offsets(0, *x).to(device) for x in ends], *draw(sides))
+    exact = draw(st.sampled_from([(), (0, 77), (200, 400)]))
+    rule = router.Rule(draw(st.sampled_from([0.3, 0.5, 0.8])), exact, queries, keys, packing)
+    height, width = (len(router.blocks_of(range(n))) for n in (queries, keys))
+    shapes = (height, kv_heads * group, 6), (width, kv_heads, 6), (width, kv_heads, 5)
+    sums = [noise(batch, *x, seed=n).round().double() * 128 for n, x in enumerate(shapes)]
+    sums[0][..., 3:].abs_()
+    if draw(st.booleans()):
+        sums[1][:, width // 2 :] = sums[1][:, :1]
+    if spoiled := draw(st.sampled_from([None, None, torch.nan, torch.inf])):
+        draw(st.sampled_from(sums))[0, -1, 0, 0] = spoiled
+    shown = draw(st.sampled_from([None, noise(batch, keys) > 0, torch.arange(keys)[None] > 300]))
+    rows = [range(top, min(top + 2, height)) for top in {0, draw(st.integers(0, height - 1))}]
+    given = [x.to(device) for x in sums], None if shown is None else shown.to(device)
+    given = *given, -0.25, torch.float16, rule, rows
+    with pytest.MonkeyPatch.context() as patch, checking_addresses():
+        patch.setattr(summaries, "_kernels", lambda device: None)
+        patch.setattr(router, "_MOST_SCORES", draw(st.sampled_from([1, 2**24])))
+        found, plain = choosing.summarize_and_choose(*given), summaries.summarize_and_choose(*given)
+    torch.testing.assert_close(found[0], plain[0])
+    assert all(map(torch.equal, found[1], plain[1]))
 
 
 @settings(max_examples=25)

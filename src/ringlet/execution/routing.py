@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import quantization
 from ..common.memory import part, take
-from ..kernels.summaries import Summaries, block_sums, merge_summaries
-from ..masks.router import BLOCK, Rule, blocks_of, choose
+from ..kernels.summaries import block_sums, merge_summaries, summarize_and_choose
+from ..masks.router import Rule, Summaries, blocks_of
 from ..parallel.exchange import gather_tokens, pack, unpack
 from ..parallel.placement import Runs, end_to_end, pool
 from ..parallel.ulysses import Heads, scatter_heads
@@ -47,27 +46,22 @@ class Routing(NamedTuple):
 def route(plan: Plan, inputs: Inputs, centre: Tensor | None) -> Routing | None:
     """None on a rank that has no heads. `centre` is what quantizing takes from the keys."""
     problem, options, rank = plan.problem, plan.options, plan.mesh.ulysses.rank
-    q, k, v = _sums_of_own_heads(plan, inputs)
+    sums = _sums_of_own_heads(plan, inputs)
     if not plan.heads[rank]:
         return None
-    counts = _counts(problem.keys, inputs.key_mask, k).expand(problem.batch, -1)
-    divisors, log_counts = counts.clamp(min=1)[:, :, None, None], counts.log()
-    q = q * (plan.scale / _counts(problem.queries, None, q))[..., None, None]
-    q[..., problem.head_size :] *= plan.scale  # The squares take it twice.
-    k, v = k / divisors, v / divisors
-    nan_or_zero = (k.sum(3) + v.sum(3)) * 0
     is_banded = options.reach != (None, None) or inputs.cu_seqlens_q is not None
     packing = whole_packing(plan, inputs) if is_banded else None
     rule = Rule(options.sparsity, options.exact_tokens, problem.queries, problem.keys, packing)
     rows = list(map(blocks_of, plan.schedule.query_pool.runs))
-    choice = choose(q, k, log_counts[..., None] + nan_or_zero, rule, rows)
-
-    means = k[..., : problem.head_size], v
-    k, v = (x.nan_to_num(0, 0, 0).to(problem.dtype) for x in means)
+    summaries, choice = summarize_and_choose(
+        sums, inputs.key_mask, plan.scale, problem.dtype, rule, rows
+    )
     if plan.quantized_dtype:  # The queries will be rotated, and their scores centred.
         centre = None if centre is None else part(centre, 1, plan.kv_heads[rank]).contiguous()
-        k = quantization.dequantize(quantization.quantize(k, "k", centre), k.shape[3], k.dtype)
-    summaries = Summaries(k, v, log_counts.to(torch.promote_types(k.dtype, torch.float32)))
+        k = quantization.quantize(summaries.k, "k", centre)
+        summaries = summaries._replace(
+            k=quantization.dequantize(k, problem.head_size, problem.dtype)
+        )
     return Routing(*choice, summaries, plan.heads[rank].start, plan.kv_heads[rank].start)
 
 
@@ -81,14 +75,6 @@ def add_summaries(plan: Plan, routing: Routing, q: Tensor, out: Tensor, lse: Ten
             *(part(q, 1, stored), run.start, routing.summaries, routing.summarized),
             *(plan.scale, plan.options.softcap, part(out, 1, stored), part(lse, 2, stored)),
         )
-
-
-def _counts(tokens: int, shown: Tensor | None, like: Tensor) -> Tensor:
-    """[batch or 1, blocks]: the visible tokens in each block."""
-    if shown is None:
-        left = torch.arange(tokens, 0, -BLOCK, device=like.device, dtype=like.dtype)
-        return left.clamp_(max=BLOCK)[None]
-    return F.pad(shown, (0, -tokens % BLOCK)).unflatten(1, (-1, BLOCK)).sum(2, dtype=like.dtype)
 
 
 def _sums_of_own_heads(plan: Plan, inputs: Inputs) -> list[Tensor]:

@@ -15,11 +15,12 @@ class _Costs(NamedTuple):
     summary: float  # the same for a block that is summarized
     element: float  # seconds for each element of q, k, v and the output
     call: float  # seconds
+    launches: float  # seconds on the host, which an eager call takes at least
 
 
-# A GPU's are those of an H100's dense and block-mask kernels, with estimates for the router's.
-_GPU = _Costs(fma=2.6e-15, kept=1.1, summary=0.02, element=1.2e-12, call=3e-4)
-_CPU = _Costs(fma=2.5e-11, kept=2.5, summary=0.05, element=6e-9, call=5e-3)  # of one server core
+# They were measured on an H100, and on one core of a server.
+_GPU = _Costs(fma=2.6e-15, kept=1.1, summary=0.02, element=1.2e-12, call=1e-4, launches=8.5e-4)
+_CPU = _Costs(fma=2.5e-11, kept=2.5, summary=0.05, element=6e-9, call=5e-3, launches=0)
 
 
 def sparsity_gains(problem: Problem, pairs: int, sparsity: float) -> bool:
@@ -32,4 +33,5 @@ def sparsity_gains(problem: Problem, pairs: int, sparsity: float) -> bool:
     kept = max((1 - sparsity) * pairs + BLOCK * rows / 2, least * BLOCK * rows)
     saved = (pairs * (1 - costs.summary) - kept * costs.kept) * problem.heads * costs.fma
     spent = (problem.queries * problem.heads + problem.keys * problem.kv_heads) * costs.element
-    return (saved - spent) * width > costs.call
+    dense = pairs * problem.heads * width * costs.fma
+    return (saved - spent) * width > costs.call and dense > costs.launches

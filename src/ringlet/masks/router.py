@@ -4,6 +4,8 @@ Note [Same blocks]
 Two blocks can score so alike that one rounding error decides between them, and the order of a sum
 depends on the sharding and on the GEMM's shape. So the sums and the scores are made in float64,
 where they are exact or nearly so, and only then rounded. Ties go to the earlier block.
+
+On a GPU, `kernels/summaries/choosing.py` makes the same choice.
 """
 
 import math
@@ -19,7 +21,7 @@ BLOCK = 128  # tokens, from global multiples of this
 _MOST_SCORES = 2**24  # at a time
 # The best of a block's keys lies about so many standard deviations above their mean. A block whose
 # keys differ much is also the one that its summary serves worst.
-_DEVIATIONS = 3
+DEVIATIONS = 3
 
 
 class Rule(NamedTuple):
@@ -31,6 +33,15 @@ class Rule(NamedTuple):
     keys: int
     packing: Packing | None  # the band and the sequences, unless every query sees every key
 
+    @property
+    def even_budget(self) -> int:
+        """How many blocks a row computes in full, if there is no band."""
+        return math.ceil((1 - self.sparsity) * self.keys / BLOCK - 1e-9)
+
+    @property
+    def is_causal(self) -> bool:
+        return bool(self.packing and self.packing.left is None and self.packing.right is not None)
+
 
 class Choice(NamedTuple):
     """bool [batch, heads, query blocks, key blocks]. A block that is neither is hidden."""
@@ -39,9 +50,23 @@ class Choice(NamedTuple):
     summarized: Tensor
 
 
+class Summaries(NamedTuple):
+    """Each block of keys, as if all its visible keys and values were their means."""
+
+    k: Tensor  # [batch, blocks, K/V heads, size], finite
+    v: Tensor
+    log_counts: Tensor  # fp32 [batch, blocks]
+
+
 def blocks_of(tokens: range) -> range:
     """Those that hold any of these positions."""
     return range(tokens.start // BLOCK, -(-tokens.stop // BLOCK)) if tokens else range(0)
+
+
+def parts_of(rows: list[range], scores_in_a_row: int) -> list[range]:
+    """As many rows as are scored at a time."""
+    step = max(_MOST_SCORES // scores_in_a_row, 1)
+    return [run[top : top + step] for run in rows for top in range(0, len(run), step)]
 
 
 def choose(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: list[range]) -> Choice:
@@ -53,8 +78,7 @@ def choose(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: list[rang
     """
     batch, height, heads, _ = q.shape
     shape = batch, heads, height, k.shape[1]
-    step = max(_MOST_SCORES // (batch * heads * k.shape[1]), 1)
-    parts = [run[top : top + step] for run in rows for top in range(0, len(run), step)]
+    parts = parts_of(rows, batch * heads * k.shape[1])
     if parts == [range(height)]:
         return _choose_rows(q, k, log_counts, rule, parts[0])
     whole = Choice(*q.new_zeros((2, *shape), dtype=torch.bool))
@@ -68,12 +92,12 @@ def _choose_rows(q: Tensor, k: Tensor, log_counts: Tensor, rule: Rule, rows: ran
     scores = _scores(q[:, rows.start : rows.stop], k, log_counts)
     # A block without visible keys scores -inf. One that holds NaN must be seen, so as to show it.
     visible, optional = scores != -torch.inf, scores.isfinite()
-    budget: Tensor | int = math.ceil((1 - rule.sparsity) * rule.keys / BLOCK - 1e-9)
+    budget: Tensor | int = rule.even_budget
     if rule.packing is not None:
         in_reach, is_whole = _reach(rule, rule.packing, rows)
         visible &= in_reach
         optional &= is_whole
-        if rule.packing.left is None and rule.packing.right is not None:
+        if rule.is_causal:
             optional &= visible.cumsum(3) > 1  # A decoder gives its first token much of the weight.
         spent = (visible & ~optional).sum(3, keepdim=True)
         budget = (_budget(rule, rule.packing, rows) - spent).clamp_(min=1)
@@ -94,7 +118,7 @@ def _scores(q: Tensor, k: Tensor, log_counts: Tensor) -> Tensor:
     k_mean, k_square = k.chunk(2, -1)
     k_variance = k_square.addcmul(k_mean, k_mean, value=-1).clamp_(min=0)
     spread = torch.einsum("bihgd,bjhd->bhgij", q_square, k_variance).sqrt_()
-    scores = torch.einsum("bihgd,bjhd->bhgij", q_mean, k_mean).add_(spread, alpha=_DEVIATIONS)
+    scores = torch.einsum("bihgd,bjhd->bhgij", q_mean, k_mean).add_(spread, alpha=DEVIATIONS)
     return scores.add_(log_counts.transpose(1, 2)[:, :, None, None]).flatten(1, 2).float()
 
 
@@ -125,8 +149,7 @@ def _budget(rule: Rule, packing: Packing, rows: range) -> Tensor:
     most = most.clamp(max=rule.keys)
     if packing.left is not None and packing.right is not None:
         most = most.clamp(max=packing.left + packing.right + 1)
-    is_causal = packing.left is None and packing.right is not None
-    least = (most - queries).clamp(min=0) if is_causal else most
+    least = (most - queries).clamp(min=0) if rule.is_causal else most
     # The rows see from `least` to `most` keys. This many for each leaves `sparsity` of the area.
     even = (1 - rule.sparsity) * (least + most) / 2
     beyond_early_rows = most - (rule.sparsity * (most - least) * (most + least)).sqrt()

@@ -1,12 +1,12 @@
-"""Summing blocks of tokens, and attending to their means, in plain PyTorch.
+"""Summing blocks of tokens, choosing among them and attending to their means, in plain PyTorch.
 
-For 16-bit tensors on an NVIDIA GPU, each is one launch of `triton_kernels` instead. A tensor here
-holds one run of positions, which starts at `first` and may do so inside a block.
+For 16-bit tensors on an NVIDIA GPU, Triton kernels do each instead. A tensor of tokens here holds
+one run of positions, which starts at `first` and may do so inside a block.
 """
 
 import functools
 import importlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,17 +14,9 @@ from torch import Tensor
 
 from ...common.memory import wide
 from ...common.triton_setup import runs_triton
-from ...masks.router import BLOCK, blocks_of
+from ...masks.router import BLOCK, Choice, Rule, Summaries, blocks_of, choose
 
 _IN_CACHE, _IN_MEMORY = 2**20, 2**24  # elements at a time, on a CPU and on other devices
-
-
-class Summaries(NamedTuple):
-    """Each block of keys, as if all its visible keys and values were their means."""
-
-    k: Tensor  # [batch, blocks, K/V heads, size], finite
-    v: Tensor
-    log_counts: Tensor  # fp32 [batch, blocks]
 
 
 def exact_dtype(device: torch.device) -> torch.dtype:
@@ -40,7 +32,7 @@ def block_sums(x: Tensor, first: int, shown: Tensor | None, squares: bool) -> Te
     batch, tokens, heads, size = x.shape
     blocks, skew = len(blocks_of(range(first, first + tokens))), first % BLOCK
     sums = x.new_empty((batch, blocks, heads, size * (1 + squares)), dtype=exact_dtype(x.device))
-    if sums.numel() and (kernels := _kernels_for(x, size)):
+    if sums.numel() and (kernels := _kernels_for(x.dtype, x.device, size)):
         return kernels.block_sums(x, skew, shown, sums)
     step = _at_a_time(x, batch * BLOCK * heads * size)
     for block in range(0, blocks, step):
@@ -54,6 +46,38 @@ def block_sums(x: Tensor, first: int, shown: Tensor | None, squares: bool) -> Te
         if squares:
             sums[:, block : block + step, :, size:] = own.square_().sum(2)
     return sums
+
+
+def summarize_and_choose(
+    sums: list[Tensor],
+    key_mask: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
+    rule: Rule,
+    rows: list[range],
+) -> tuple[Summaries, Choice]:
+    """From the `block_sums` of all of q and k, with squares, and of v. `dtype` is the tokens'."""
+    q, k, v = sums
+    size = k.shape[3] // 2
+    if kernels := _kernels_for(dtype, q.device, max(size, v.shape[3])):
+        return kernels.summarize_and_choose(sums, key_mask, scale, dtype, rule, rows)
+    counts = _counts(rule.keys, key_mask, k).expand(len(k), -1)
+    divisors, log_counts = counts.clamp(min=1)[:, :, None, None], counts.log()
+    q = q * (scale / _counts(rule.queries, None, q))[..., None, None]
+    q[..., size:] *= scale  # The squares take it twice.
+    k, v = k / divisors, v / divisors
+    nan_or_zero = (k.sum(3) + v.sum(3)) * 0
+    choice = choose(q, k, log_counts[..., None] + nan_or_zero, rule, rows)
+    k, v = (x.nan_to_num(0, 0, 0).to(dtype) for x in (k[..., :size], v))
+    return Summaries(k, v, log_counts.to(wide(dtype))), choice
+
+
+def _counts(tokens: int, shown: Tensor | None, like: Tensor) -> Tensor:
+    """[batch or 1, blocks]: the visible tokens in each block."""
+    if shown is None:
+        left = torch.arange(tokens, 0, -BLOCK, device=like.device, dtype=like.dtype)
+        return left.clamp_(max=BLOCK)[None]
+    return F.pad(shown, (0, -tokens % BLOCK)).unflatten(1, (-1, BLOCK)).sum(2, dtype=like.dtype)
 
 
 def merge_summaries(
@@ -70,7 +94,7 @@ def merge_summaries(
 
     `summarized` is bool [batch, heads, query blocks, key blocks], over the whole sequence.
     """
-    if kernels := _kernels_for(q, max(q.shape[3], out.shape[3])):
+    if kernels := _kernels_for(q.dtype, q.device, max(q.shape[3], out.shape[3])):
         return kernels.merge_summaries(q, first, summaries, summarized, scale, softcap, out, lse)
     batch, tokens, heads, _ = q.shape
     k, v = (x.to(wide(q.dtype)).repeat_interleave(heads // x.shape[2], 2) for x in summaries[:2])
@@ -95,8 +119,8 @@ def _at_a_time(x: Tensor, elements_in_each: int) -> int:
     return max((_IN_CACHE if x.is_cpu else _IN_MEMORY) // max(elements_in_each, 1), 1)
 
 
-def _kernels_for(x: Tensor, size: int) -> Any:
-    return _kernels(x.device) if x.element_size() == 2 and size <= 256 else None
+def _kernels_for(dtype: torch.dtype, device: torch.device, size: int) -> Any:
+    return _kernels(device) if dtype.itemsize == 2 and size <= 256 else None
 
 
 @functools.cache

@@ -1,17 +1,18 @@
 """The same as Triton kernels. Each program has one head of one block, and reads it once."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...masks import router
+from ..common.sizes import tile_widths
 from ..common.softcap import LOG2_E, tanh
+from .choosing import summarize_and_choose as summarize_and_choose
 
 _BLOCK = tl.constexpr(router.BLOCK)
 _LOWEST = tl.constexpr(-1e38)
+_ROWS, _COLUMNS = 64, 32  # of a tile of scores. Larger ones leave fewer programs on an SM.
 
 
 @triton.jit
@@ -88,7 +89,7 @@ def attend_to_summaries(
     lse_batch: tl.int64,
     lse_head: tl.int64,
     scale: tl.float32,
-    softcap: tl.float32,
+    softcap: tl.tensor | None,  # Annotated as a float, it could not be None.
     K_SIZE: tl.constexpr,
     V_SIZE: tl.constexpr,
     K_WIDTH: tl.constexpr,
@@ -139,7 +140,7 @@ def attend_to_summaries(
 def block_sums(x: Tensor, skew: int, shown: Tensor | None, sums: Tensor) -> Tensor:
     (batch, tokens, heads, size), blocks = x.shape, sums.shape[1]
     shown = None if shown is None else shown.expand(batch, tokens).contiguous()
-    constants = size, _width(size), sums.shape[3] > size
+    constants = size, tile_widths(size, size)[0], sums.shape[3] > size
     with torch.cuda.device(x.get_device()):
         sum_blocks[batch * blocks * heads,](
             _strided(x), shown, sums, tokens, heads, blocks, skew, *constants
@@ -150,7 +151,7 @@ def block_sums(x: Tensor, skew: int, shown: Tensor | None, sums: Tensor) -> Tens
 def merge_summaries(
     q: Tensor,
     first: int,
-    summaries: Any,
+    summaries: router.Summaries,
     summarized: Tensor,
     scale: float,
     softcap: float | None,
@@ -159,16 +160,15 @@ def merge_summaries(
 ) -> None:
     (batch, tokens, heads, size), (k, v, log_counts) = q.shape, summaries
     blocks, sizes = router.blocks_of(range(first, first + tokens)), (size, v.shape[3])
-    widths = _width(size), _width(v.shape[3])
+    widths = tile_widths(*sizes)
     own_lse, table = lse if lse.stride(2) == 1 else lse.contiguous(), summarized.contiguous()
-    rows, columns = 64, 64 if max(widths) <= 128 else 32
     with torch.cuda.device(q.get_device()):
-        attend_to_summaries[batch * len(blocks) * heads, router.BLOCK // rows](
+        attend_to_summaries[batch * len(blocks) * heads, router.BLOCK // _ROWS](
             *map(_strided, (q, k, v, out)),
             *(log_counts.contiguous(), table[:, :, blocks.start :], own_lse),
             *(tokens, heads, heads // k.shape[2], len(blocks), k.shape[1], first % router.BLOCK),
             *(*table.stride()[:2], *own_lse.stride()[:2], scale, softcap),
-            *(*sizes, *widths, rows, columns),
+            *(*sizes, *widths, _ROWS, _COLUMNS),
             num_stages=2,
         )
     if own_lse is not lse:
@@ -177,7 +177,3 @@ def merge_summaries(
 
 def _strided(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return x, x.stride()
-
-
-def _width(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)
