@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -221,6 +222,22 @@ def test_a_second_process_starts_from_the_disk_cache_whatever_its_second_size(tm
         process = Ranks(1)
         assert process.run(count_cache_hits, str(tmp_path), sides) == [hits_and_misses]
         process.close()
+
+
+def count_hits_one_rank_after_the_other(folder):
+    with mock.patch.dict(os.environ):
+        for turn in range(2):
+            if turn == dist.get_rank():
+                counters.clear()
+                hits, _ = count_cache_hits(folder, (2, 4))
+            dist.barrier()
+    _compiled.cache_clear()
+    torch._dynamo.reset()
+    return hits
+
+
+def test_a_rank_shares_its_fixed_graph_but_not_the_guards_of_that_for_any_size(ranks, tmp_path):
+    assert ranks(2).run(count_hits_one_rank_after_the_other, str(tmp_path)) == [0, 1]
 
 
 def serve_on_a_gpu(name, config):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .hooked_steps import Forward, Tables
@@ -50,7 +51,7 @@ class AnySize:
             if self._keeps_first_static and self._first.setdefault(block, sizes) == sizes:
                 return static(block, *args, **kwargs)
             args, kwargs = _without_base(args), {k: _without_base(x) for k, x in kwargs.items()}
-            with _marked(_leaves((args, kwargs))), _with_symbolic_tables():
+            with _marked(_leaves((args, kwargs))), _with_symbolic_tables(), _with_own_cache():
                 return symbolic(block, *args, **kwargs)
 
         vars(any_size)["_ringlet_compiled"] = forward
@@ -92,3 +93,14 @@ def _with_symbolic_tables() -> contextlib.AbstractContextManager[None]:
     """Dynamo would take any int that it reaches through a module for a constant."""
     config: Any = torch.compiler.config
     return config.patch(dynamic_sources=f"{config.dynamic_sources},{_TABLES}")
+
+
+def _with_own_cache() -> contextlib.AbstractContextManager[None]:
+    """Ranks have equal graphs, but each has its own guard on its share of the tokens.
+
+    On an even length they all hold. A rank that found another's graph on disk would take on its
+    guard too, and compile again at the first uneven length.
+    """
+    config: Any = torch.compiler.config
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return config.patch(cache_key_tag=f"{config.cache_key_tag}ringlet-rank-{rank}")
