@@ -87,18 +87,6 @@ def _is_scale_of(scales: fx.Node, quantized: fx.Node) -> bool:
     return scales is arguments_of(arguments_of(clamped)[0])[1]
 
 
-def write_fp8_input_once(gemm: fx.Node) -> None:
-    """Inductor writes a view of a result anew for each GEMM that reads it, so reshape it first."""
-    values = arguments_of(gemm)[0]
-    if values.target is not aten.reshape.default or len(values.users) == 1:
-        return
-    cast, shape = arguments_of(values)
-    if cast.target is convert:
-        with gemm.graph.inserting_before(values):
-            reshaped = call(aten.reshape.default, cast.args[0], shape)
-            values.replace_all_uses_with(call(convert, reshaped, *cast.args[1:]))
-
-
 def share_fp8_input(gemm: fx.Node) -> None:
     """torchao quantizes in each linear layer, though those of q, k and v read one tensor."""
     for earlier in gemm.graph.nodes:

@@ -1,6 +1,6 @@
 """The rewrites that any transformer's blocks get, in the order in which they are applied."""
 
-from .fp8_inputs import fuse_gelu_and_quantizing, share_fp8_input, write_fp8_input_once
+from .fp8_inputs import fuse_gelu_and_quantizing, share_fp8_input
 from .fx_nodes import aten, convert
 from .gemm_epilogues import fuse_gelu, move_bias
 from .symbolic_sizes import read_size_early
@@ -10,7 +10,6 @@ REWRITES = [
     (aten.sym_size.int, read_size_early),
     (aten._scaled_mm.default, fuse_gelu_and_quantizing),
     (aten._scaled_mm.default, share_fp8_input),
-    (aten._scaled_mm.default, write_fp8_input_once),
     (convert, fuse_gelu),
     (aten.addmm.default, move_bias),
     (aten.cat.default, pack_in_parts),
