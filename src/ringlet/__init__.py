@@ -5,6 +5,7 @@ from .backends.problem import Problem
 from .common.errors import UnsupportedError
 from .dispatch.calls import attention, explain, register_backend
 from .dispatch.default_backend import use_backend
+from .dispatch.kept import keep_attention
 from .dispatch.sdpa import scaled_dot_product_attention
 from .kernels.common.call import Call
 from .launcher.calls import launch
@@ -36,6 +37,7 @@ __all__ = [
     "disable_parallelism",
     "enable_parallelism",
     "explain",
+    "keep_attention",
     "launch",
     "register_backend",
     "scaled_dot_product_attention",

@@ -19,6 +19,7 @@ import torch
 
 from ..backends import registry
 from ..common.errors import UnsupportedError
+from .kept import is_checkpointed
 
 History = deque[tuple[int, str | None]]  # from this node's number on, the backend
 _MOST_CHANGES, _MOST_THREADS = 4096, 64
@@ -96,7 +97,4 @@ def _note_change() -> None:
 
 def _is_repeated_by_checkpoint() -> bool:
     """A block inside a checkpointed function is entered again, and covers no more than itself."""
-    if torch._C._current_graph_task_id() != -1:
-        return True
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return torch._C._current_graph_task_id() != -1 or is_checkpointed()

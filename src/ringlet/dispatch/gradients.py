@@ -10,8 +10,9 @@ from torch.autograd import forward_ad
 from ..common.derivatives import refuse_tangent
 from ..execution.inputs import Inputs, Options
 
-# From dout, dlse, out, the LSE, the inputs and the options, to dq, dk, dv and perhaps the mask's.
-Backward = Callable[[Tensor, Tensor | None, Tensor, Tensor, Inputs, Options], list[Tensor]]
+# From dout, dlse, out, the LSE, the inputs, the options and anything else that was saved after the
+# inputs, to dq, dk, dv and perhaps the mask's.
+Backward = Callable[..., list[Tensor]]
 
 
 def save(ctx: Any, options: Options, inputs: Sequence[Any], results: tuple[Tensor, Tensor]) -> None:
@@ -28,10 +29,11 @@ def input_gradients(
         refuse_tangent("The output's gradient", dout)
         refuse_tangent("The LSE's gradient", dlse)
     out, lse, *tensors = ctx.saved_tensors
-    inputs, options = Inputs._make(tensors), ctx.options
+    count, options = len(Inputs._fields), ctx.options
+    inputs, others = Inputs._make(tensors[:count]), tensors[count:]
     dout = torch.zeros_like(out) if dout is None else dout
     dlse = dlse if options.return_lse else None
-    gradients: list[Tensor | None] = [*backward(dout, dlse, out, lse, inputs, options)]
+    gradients: list[Tensor | None] = [*backward(dout, dlse, out, lse, inputs, options, *others)]
     gradients += [None] * (len(inputs) - len(gradients))
     if inputs.sinks is not None:
         # A sink is a key whose value is 0, so its score's gradient is its weight times this.

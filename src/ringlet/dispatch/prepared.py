@@ -191,7 +191,8 @@ class PreparedCall:
         plan = make_plan(options, mesh, problem, visible, backend, given, dtype, reads_8_bits)
         if mesh.size > 1:
             fields = self._common_fields(options, problem, inputs, dtype)
-            operations = "attention", "the backward of attention"
+            operations = ["attention", "the backward of attention"]
+            operations.append("the backward of attention, from tensors that its forward kept")
             plan.headers = tuple(mesh.header({"operation": x, **fields}) for x in operations)
         # No kernel can be probed during a capture, so a choice made there may not be the best.
         if known or not is_capturing(problem.device):

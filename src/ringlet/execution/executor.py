@@ -26,24 +26,36 @@ from .quantized import Dequantizer, quantize_qkv
 from .routing import Routing, add_summaries, route
 
 
-def forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-    """This rank's output, and its LSE if that is returned or needed for backward."""
+def forward(
+    plan: Plan, inputs: Inputs, scattered: list[Tensor] | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """This rank's output, and its LSE if that is returned or needed for backward.
+
+    Note [Scattered tensors]
+    Ulysses' backward needs q, k, v, the output and the LSE with this rank's heads, as the forward
+    had them. If `scattered` is a list, it gains those five. Given to `backward`, they halve what
+    that sends, at the cost of keeping a second copy of each.
+    """
     if plan.has_tensor_options:
         _check_offsets(plan, inputs)
     if plan.headers:
-        return in_step(plan, plan.headers[0], _forward, inputs)
-    return _forward(plan, inputs)
+        return in_step(plan, plan.headers[0], _forward, inputs, scattered)
+    return _forward(plan, inputs, scattered)
 
 
-def _forward(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+def _forward(
+    plan: Plan, inputs: Inputs, scattered: list[Tensor] | None
+) -> tuple[Tensor, Tensor | None]:
     if plan.has_tensor_options:
         inputs = _with_common_seed(plan, inputs)
     q, k, v, centre = inputs[0], inputs[1], inputs[2], None
     if plan.quantized_dtype is not None:
         q, k, v, centre = quantize_qkv(plan, inputs)
     routing = route(plan, inputs, centre) if plan.options.sparsity else None
-    attend = _attend if plan.mesh.ulysses.size == 1 else _attend_under_ulysses
-    out, lse = attend(plan, inputs, routing, q, k, v)
+    if plan.mesh.ulysses.size == 1:
+        out, lse = _attend(plan, inputs, routing, q, k, v)
+    else:
+        out, lse = _attend_under_ulysses(plan, inputs, routing, [q, k, v], scattered)
     if not plan.results_conform:
         out = conform(out, plan.options.memory_order, plan.out_dtype)
         lse = lse.to(wide(out.dtype)).contiguous() if plan.keeps_lse else lse
@@ -57,7 +69,7 @@ def forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Ten
 
 
 def _forward_packed(plan: Plan, inputs: Inputs, packed: list[Tensor]) -> list[Tensor]:
-    return _attend_by_groups(plan, _with_common_seed(plan, inputs), None, packed)[0]
+    return _attend_by_groups(plan, _with_common_seed(plan, inputs), None, packed, False)[0]
 
 
 def _attend(
@@ -106,27 +118,40 @@ def _no_results(plan: Plan, q: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _attend_under_ulysses(
-    plan: Plan, inputs: Inputs, routing: Routing | None, q: Tensor, k: Tensor, v: Tensor
+    plan: Plan,
+    inputs: Inputs,
+    routing: Routing | None,
+    qkv: list[Tensor],
+    scattered: list[Tensor] | None,
 ) -> tuple[Tensor, Any]:
-    keeps_lse = plan.keeps_lse
+    keeps = scattered is not None
     if plan.head_groups:
-        packed = even_ulysses.pack([q, k, v], plan.mesh.ulysses.size, len(plan.head_groups))
-        received, lse_by_group = _attend_by_groups(plan, inputs, routing, packed)
-        out = even_ulysses.unpack(received, v.shape[3], plan.options.memory_order)
-        lse: Any = torch.cat(lse_by_group, 1) if keeps_lse else None
+        packed = even_ulysses.pack(qkv, plan.mesh.ulysses.size, len(plan.head_groups))
+        received, by_group = _attend_by_groups(plan, inputs, routing, packed, keeps)
+        out = even_ulysses.unpack(received, qkv[2].shape[3], plan.options.memory_order)
+        *of_heads, lse_by_group = zip(*by_group, strict=True)
+        own = [x[0] if len(x) == 1 else torch.cat(x, 2) for x in of_heads]
+        lse: Any = torch.cat(lse_by_group, 1) if plan.keeps_lse else None
     else:
-        out, lse = _attend(plan, inputs, routing, *_scatter(plan, [q], [k, v]))
+        own = _scatter(plan, qkv[:1], qkv[1:])
+        out, lse = _attend(plan, inputs, routing, *own)
+        own = [*own, out] if keeps else []
         [out] = _gather(plan, [out], [], plan.out_dtype)
-    if not keeps_lse:
+    if scattered is not None:  # As they would be if they were sent again
+        scattered += [*own[:3], own[3].to(plan.out_dtype), lse.to(wide(plan.out_dtype))]
+    if not plan.keeps_lse:
         return out, None
     return out, _by_head(_gather(plan, [_by_token(lse)], [], wide(plan.out_dtype))[0])
 
 
 def _attend_by_groups(
-    plan: Plan, inputs: Inputs, routing: Routing | None, packed: list[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Each group's output as it arrives, and its LSE before any exchange."""
-    problem, first, lse_by_group = plan.problem, plan.head_groups[0], []
+    plan: Plan, inputs: Inputs, routing: Routing | None, packed: list[Tensor], keeps: bool
+) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """Each group's output as it arrives, and its LSE before any exchange.
+
+    If it `keeps` them, the group's q, k, v and output come before that LSE.
+    """
+    problem, first, by_group = plan.problem, plan.head_groups[0], []
     heads, kv_heads = len(first.heads[0]), len(first.kv_heads[0])
     shapes = [(heads, problem.head_size), (kv_heads, problem.head_size)]
     shapes.append((kv_heads, problem.value_size))
@@ -134,24 +159,37 @@ def _attend_by_groups(
     def attend(group: int, qkv: list[Tensor]) -> Tensor:
         own = plan.head_groups[group]
         out, lse = _attend(own, inputs, routing and routing.of_heads(own), *qkv)
-        lse_by_group.append(lse)
+        by_group.append([*qkv, out, lse] if keeps else [lse])
         return out
 
     pool = plan.schedule.query_pool
-    return even_ulysses.pipeline(plan.mesh.ulysses, pool, packed, shapes, attend), lse_by_group
+    return even_ulysses.pipeline(plan.mesh.ulysses, pool, packed, shapes, attend), by_group
 
 
 def backward(
-    plan: Plan, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs
+    plan: Plan,
+    dout: Tensor,
+    dlse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    inputs: Inputs,
+    scattered: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """The gradients of q, k and v, and this rank's share of the mask's if it needs one."""
     if plan.headers:
-        return in_step(plan, plan.headers[1], _backward, dout, dlse, out, lse, inputs)
-    return _backward(plan, dout, dlse, out, lse, inputs)
+        header = plan.headers[2 if scattered else 1]
+        return in_step(plan, header, _backward, dout, dlse, out, lse, inputs, scattered)
+    return _backward(plan, dout, dlse, out, lse, inputs, scattered)
 
 
 def _backward(
-    plan: Plan, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs
+    plan: Plan,
+    dout: Tensor,
+    dlse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    inputs: Inputs,
+    scattered: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     if dlse is not None:
 
@@ -163,12 +201,13 @@ def _backward(
     inputs, (q, k, v, mask), mask_grad = _with_common_seed(plan, inputs), inputs[:4], None
     if mask is not None and plan.options.mask_requires_grad:
         mask_grad = mask.new_zeros(mask.shape, dtype=wide(q.dtype))
-    if plan.may_have_empty_rows:  # Backends take +inf for those, which makes their weights 0.
-        lse = lse.nan_to_num(torch.nan, torch.inf, neginf=torch.inf)
-    if plan.mesh.ulysses.size > 1:
-        # Exchanging q, k and v again costs bytes, but spares keeping a second copy of each layer's.
+    if scattered:  # See Note [Scattered tensors].
+        (q, k, v, out, lse), [dout] = scattered, _scatter(plan, [dout], [])
+    elif plan.mesh.ulysses.size > 1:
         q, dout, out, k, v = _scatter(plan, [q, dout, out], [k, v])
         lse = _by_head(_scatter(plan, [_by_token(lse)], [])[0])
+    if plan.may_have_empty_rows:  # Backends take +inf for those, which makes their weights 0.
+        lse = lse.nan_to_num(torch.nan, torch.inf, neginf=torch.inf)
     gradients = _differentiate(plan, inputs, [dout, q, out, lse], k, v, mask_grad)
     if plan.mesh.ulysses.size > 1:
         gradients = _gather(plan, gradients[:1], gradients[1:], plan.out_dtype)

@@ -63,7 +63,8 @@ class Plan:
     spare_sms_in_ring: int
     head_groups: list["Plan"] = dataclasses.field(default_factory=list)  # of even Ulysses
     has_read_offsets: bool = False
-    headers: tuple[Header, ...] = ()  # of the forward and the backward, if there are several ranks
+    # If there are several ranks: of the forward, the backward, and that from scattered tensors
+    headers: tuple[Header, ...] = ()
 
 
 def shards_of(options: Options, problem: Problem, mesh: Mesh) -> tuple[tuple[Runs, ...], ...]:
