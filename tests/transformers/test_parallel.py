@@ -214,7 +214,7 @@ def step_of_a_trainer():
     add_fused_head(model)
     rows = batch("plain")[0]["input_ids"]
     for ids in (rows[rank, None], rows[:, rank:]):
-        with pytest.raises(ValueError, match=r"trainers .* ringlet.disable_parallelism"):
+        with pytest.raises(ValueError, match=r"ringlet.enable_parallelism\(trainer, config\)"):
             model(input_ids=ids, labels=ids)
     ringlet.disable_parallelism(model)
     return model(input_ids=ids, labels=ids).loss.item(), decoder("llama")(
@@ -222,7 +222,7 @@ def step_of_a_trainer():
     ).loss.item()
 
 
-def test_a_trainer_is_refused_and_the_advice_works(ranks):
+def test_a_trainer_that_was_not_made_parallel_is_told_how(ranks):
     for loss, expected in ranks(2).run(step_of_a_trainer):
         assert loss == pytest.approx(expected, abs=1e-5)
 

@@ -32,6 +32,10 @@ _NO_PLAN = ModelPlan(split={}, gather={}, attention={})
 
 
 def enable_parallelism(target: Any, config: ParallelConfig, plan: Any = None) -> None:
+    if config.shard_kv_cache:
+        raise UnsupportedError(
+            "shard_kv_cache is True, which is for transformers' language models. Leave it out."
+        )
     if is_vae(target) and plan is None:
         return vae.share(target, flat_mesh_for(config))
     models = denoisers(target)

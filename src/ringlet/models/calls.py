@@ -28,15 +28,18 @@ def enable_parallelism(
     also share a pipeline's guidance branches, VAE and weights, and a VAE may be passed on its own.
     For a diffusers model, `plan` is a `ringlet.diffusers.ModelPlan`, or a dict in the format of
     diffusers' `_cp_plan`.
+
+    `model` may be a trainer of transformers or TRL. Each group of the config's ranks then takes one
+    device's place, and the groups are data parallel.
     """
-    library, model = _integration(model)
+    library, model = _trainer(model) or _integration(model)
     library.enable_parallelism(model, wrap(config), plan)
 
 
 @also_when_launched
 def disable_parallelism(model: Any) -> None:
     """Undo `enable_parallelism`. It does nothing to a model that isn't parallel."""
-    library, model = _integration(model)
+    library, model = _trainer(model) or _integration(model)
     library.disable_parallelism(model)
 
 
@@ -136,6 +139,14 @@ describers.append(_describe)
 
 def _libraries_of(model: Any) -> set[str]:
     return {base.__module__.partition(".")[0] for base in type(model).__mro__}
+
+
+def _trainer(model: Any) -> tuple[ModuleType, Any] | None:
+    trainers = sys.modules.get("transformers.trainer")
+    if trainers is None or not isinstance(model, trainers.Trainer):
+        return None
+    _integration(model.model)  # It checks the model's kind, and the library's version.
+    return importlib.import_module("..transformers.trainer", __package__), model
 
 
 def _integration(model: Any) -> tuple[ModuleType, Any]:

@@ -36,6 +36,8 @@ _POLLS, _POLL_SECONDS = 50, 1e-4  # The `wait` of a store in a file sleeps for 1
 # torchrun's store outlives a process group, and still has the last notes of the one before.
 _generations: Counter[str] = Counter()
 
+Post = Callable[[str, str, float], list[str]]  # from a subject, a value and seconds to wait
+
 
 class Header:
     """What the ranks must agree on for one operation."""
@@ -103,6 +105,26 @@ class Agreement:
             if not isinstance(other, dict):  # It has given up waiting.
                 raise refusal(rank, *_Note(*other).fault or ("", "It is in another call."))
         return notes
+
+    def notice_board(self) -> Post:
+        """For a comparison that a rank may never come to. It then gives no values, and no error.
+
+        Ask for it in the same call on every rank.
+        """
+        prefix = f"notices/{self._round}"
+
+        def post(subject: str, value: str, seconds: float) -> list[str]:
+            if self._world() is None:
+                return []
+            keys, end = [f"{prefix}/{subject}/{x}" for x in self._members], time.time() + seconds
+            self._store.set(f"{prefix}/{subject}/{self._rank}", value)
+            while not self._store.check(keys):
+                if time.time() > end:
+                    return []
+                time.sleep(_POLLS * _POLL_SECONDS)
+            return [x.decode() for x in self._store.multi_get(keys)]
+
+        return post
 
     def excuse(self, note: dict[str, Any]) -> None:
         """Leave a note at the next meeting, and don't wait for the others."""

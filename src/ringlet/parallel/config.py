@@ -79,20 +79,23 @@ class ParallelConfig:
         cfg_degree: How many guidance branches run side by side. In a `mesh`, they are "cfg".
         parallel_vae: The ranks share each call of the VAE, so all of them must make it.
         shard_weights: Each rank stores a share of the denoisers and the text encoders.
+        shard_kv_cache: For a transformers model, a prompt and its K/V cache are sharded too, so
+            every rank must call `generate`.
 
-    If every degree is 1, the last two apply to the whole world.
+    If every degree is 1, `parallel_vae` and `shard_weights` apply to the whole world.
     """
 
     context_parallel_config: ContextParallelConfig | None = None
     cfg_degree: int = 1
     parallel_vae: bool = False
     shard_weights: bool = False
+    shard_kv_cache: bool = False
 
     tensor_parallel_config: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         _check_degree("cfg_degree", self.cfg_degree)
-        for name in ("parallel_vae", "shard_weights"):
+        for name in ("parallel_vae", "shard_weights", "shard_kv_cache"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} is {value!r}. Pass True or False.")
 

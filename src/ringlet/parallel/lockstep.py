@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..common.memory import is_capturing
 from ..common.named import BY_NAME, Named
+from . import same_gradients
 from .agreement import Agreement, Header
 from .mesh import Mesh
 from .replays import after_each_replay, before_each_replay
@@ -69,7 +70,8 @@ class Lockstep(Named):
         super().__init__()
         self._model, self._mesh = model, mesh
         self._settings: dict[str, Any] = {}
-        self._weights = WeightCheck(model)
+        self._may_train = False  # in the forward that is running now
+        self._weights, self._has_trained = WeightCheck(model), False
         if mesh.agreement:
             self._weights.warn_if_different(mesh.agreement)
 
@@ -89,6 +91,7 @@ class Lockstep(Named):
         """
         if not torch.compiler.is_compiling():
             self._settings = settings
+            self._may_train = torch.is_grad_enabled()
         return _compare_op([x.detach() for x in tensors.values()], ",".join(tensors), self.name)
 
     def refuse(self, error: BaseException) -> None:
@@ -117,6 +120,9 @@ class Lockstep(Named):
         agreement = self._mesh.agreement
         assert agreement
         self._weights.settle(agreement, agreement.check(header, flag=self._weights.is_due()))
+        if self._may_train and not self._has_trained:
+            self._has_trained = True
+            same_gradients.compare_at_next_step(self._model, agreement)
 
     def _end(
         self, is_shared: IsShared | None, module: nn.Module, args: Any, kwargs: Any, output: Any

@@ -1,5 +1,6 @@
 """Ringlet's attention, as a function for transformers' attention interface."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from ..common.errors import UnsupportedError
 from ..dispatch.arguments import Settings
 from ..dispatch.calls import run
+from ..dispatch.kept import KeptResults, is_checkpointed
 from ..execution.inputs import Inputs
 from ..parallel.sharding import Sharding
+from .kv_cache import Step
 from .visibility import Causal, is_only_causal
 
 NAME = "ringlet"
@@ -25,8 +28,40 @@ TRIED = "_ringlet_causal_unmasked"
 class Shards:
     """What a parallel forward passes down to its layers, as `ringlet_shards`."""
 
-    def __init__(self, sharding: Sharding, causal: Causal | None, verdict: Tensor) -> None:
+    def __init__(
+        self,
+        sharding: Sharding | None,  # None if only the cache is sharded
+        causal: Causal | None,
+        verdict: Tensor,
+        cache_step: Step | None,
+        bytes_to_keep: int = 0,
+    ) -> None:
         self.sharding, self.causal, self.verdict = sharding, causal, verdict
+        self.cache_step = cache_step
+        self.last_tokens = 0  # If the head reads only these, the others needn't be gathered.
+        self._bytes_left = bytes_to_keep
+        self._kept: dict[nn.Module, KeptResults | None] = {}
+
+    def keeping(self, layer: nn.Module, query: Tensor) -> AbstractContextManager[None]:
+        """Round a layer's attention, whose result checkpointing then reuses, if there is room.
+
+        All ranks must decide alike, so the room is counted for an equal share of the tokens.
+        """
+        if torch.compiler.is_compiling() or not (self.sharding and torch.is_grad_enabled()):
+            return nullcontext()
+        if torch._C._current_graph_task_id() != -1:  # The layer runs again, in a backward.
+            kept = self._kept.get(layer)
+            return kept.reusing() if kept else nullcontext()
+        if layer in self._kept:  # A second call couldn't be told from the first.
+            if kept := self._kept[layer]:
+                kept.results.clear()
+            return KeptResults().recording() if kept else nullcontext()
+        batch, heads, _, size = query.shape
+        tokens = self.sharding.length // self.sharding._mesh.size
+        self._bytes_left -= batch * tokens * heads * size * query.element_size()
+        has_room = self._bytes_left >= 0 and is_checkpointed()
+        kept = self._kept[layer] = KeptResults() if has_room else None
+        return kept.recording() if kept else nullcontext()
 
 
 def attend(
@@ -83,6 +118,10 @@ def attend(
         backend=backend,
         memory_order="bshd",
     )
+    if ringlet_shards is not None and sharding is None and ringlet_shards.cache_step:
+        new = Inputs(query, key, value, sinks=s_aux)
+        out = ringlet_shards.cache_step.attend(new, key_mask, settings, sliding_window)
+        return out.transpose(1, 2), None
     if routing is not None:
         settings = routing.settings(Inputs(query, key, value, dense, s_aux), sharding, settings)
     if documents is None:
@@ -90,7 +129,10 @@ def attend(
         if row_sinks is not None:  # [batch, heads, queries, 1], where kernels take one for a head
             out, lse = run(given, settings._replace(return_lse=True))
             return (out * (lse[..., None] - row_sinks).sigmoid()).to(out).transpose(1, 2), None
-        return run(given, settings, sharding)[0].transpose(1, 2), None
+        if ringlet_shards is None:
+            return run(given, settings)[0].transpose(1, 2), None
+        with ringlet_shards.keeping(module, query):
+            return run(given, settings, sharding)[0].transpose(1, 2), None
     if bias is not None or row_sinks is not None:
         raise UnsupportedError(
             f"{type(module).__name__} has a position_bias or sinks for each token, which Ringlet "
@@ -108,7 +150,8 @@ def attend(
         cu_seqlens_q=documents,
         cu_seqlens_k=None if q.shape[1] == k.shape[1] else others.get("cu_seq_lens_k"),
     )
-    return run(packed, settings, sharding)[0].unflatten(0, q.shape[:2]), None
+    with nullcontext() if ringlet_shards is None else ringlet_shards.keeping(module, query):
+        return run(packed, settings, sharding)[0].unflatten(0, q.shape[:2]), None
 
 
 def _refuse_what_would_be_dropped(module: nn.Module, others: dict[str, Any], sharded: bool) -> None:

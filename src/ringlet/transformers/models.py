@@ -8,8 +8,8 @@ from ..attachments import check_adapters
 from ..common.errors import UnsupportedError
 from ..common.sparsity import Sparsity
 from ..compiler import compile_model
-from ..parallel.config import ParallelConfig
-from ..parallel.mesh import mesh_for
+from ..parallel.config import ParallelConfig, unwrap
+from ..parallel.mesh import Mesh, mesh_for
 from .attention import NAME
 from .parallelism import Parallelism
 from .sparsity import routings
@@ -17,6 +17,11 @@ from .visibility import FAMILIES
 
 
 def enable_parallelism(model: Any, config: ParallelConfig, plan: Any = None) -> None:
+    check_model(model, config, plan)
+    share(model, mesh_for(config), config.shard_kv_cache)
+
+
+def check_model(model: Any, config: ParallelConfig, plan: Any) -> None:
     inner = _inner(model)
     if plan is not None:
         raise UnsupportedError("plan is for diffusers models. Leave it out for transformers.")
@@ -37,13 +42,18 @@ def enable_parallelism(model: Any, config: ParallelConfig, plan: Any = None) -> 
             f"model is a bidirectional {type(inner).__name__}, and Ringlet shards only causal "
             "ones. Run this model on one device."
         )
-    mesh = mesh_for(config)
-    if mesh.size > 1:
+    context = unwrap(config)
+    if context.ring_degree * context.ulysses_degree > 1:
         check_adapters(decoder)
+
+
+def share(model: Any, mesh: Mesh, shards_cache: bool) -> Parallelism:
+    inner = _inner(model)
     disable_parallelism(model)
-    own_attention = settings._attn_implementation
+    own_attention = inner.config._attn_implementation
     _switch(inner)
-    inner._ringlet_parallelism = Parallelism(model, inner, mesh, own_attention)
+    inner._ringlet_parallelism = Parallelism(model, inner, mesh, own_attention, shards_cache)
+    return inner._ringlet_parallelism
 
 
 def disable_parallelism(model: Any) -> None:

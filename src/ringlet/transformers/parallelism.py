@@ -4,116 +4,127 @@ What a forward needs travels down in its keyword arguments, so checkpointing rep
 """
 
 import functools
-import inspect
 import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.cache_utils import Cache
 
 from ..attachments import Attachments
-from ..attachments.known import forward_of, home_of
+from ..attachments.known import is_known_hook
+from ..attachments.watch import global_tables
 from ..common.errors import UnsupportedError
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import Mesh
 from ..parallel.sharding import Sharding
+from . import kv_cache
+from .arguments import Signatures, cache_of, check_length, has_cache, name_of_cache, tokens_of
 from .attention import NAME, Shards
+from .generation import SharedGeneration
+from .head import Head
 from .hook_order import InnermostHooks
 from .no_cache import NoCache, with_no_cache
 from .visibility import Causal, documents_of
 
-_IGNORED = -100  # a label that doesn't count
 _TRAINERS = (
-    "The trainers of transformers and TRL give each rank its own batch, so they can't train a "
-    "parallel model. Call ringlet.disable_parallelism(model) before train(), or write a loop that "
-    "gives every rank the same batch."
+    "A trainer of transformers or TRL gives each rank its own batch, unless you call "
+    "ringlet.enable_parallelism(trainer, config) before train(). Then give every rank the same "
+    "whole data set, and seed any shuffling of your own."
 )
+_MOST_LAST_TOKENS = 64  # that are gathered on their own, for `logits_to_keep`
 
 
 class Parallelism:
-    def __init__(self, model: Any, inner: Any, mesh: Mesh, own_attention: str) -> None:
+    def __init__(
+        self, model: Any, inner: Any, mesh: Mesh, own_attention: str, shards_cache: bool
+    ) -> None:
         """The user calls `model`: `inner`, the transformers model, or an adapter round it."""
         self.own_attention, self.suspended = own_attention, False
+        self.bytes_to_keep = 0  # of attention's results in a forward, for checkpointing to reuse
         self._mesh, self._config, self._inner = mesh, inner.config, inner
+        self._shards_cache = shards_cache and mesh.size > 1
         self._decoder = decoder = inner.base_model
         self._owes_cache = False  # in the forward that is running now
         # The head runs on shards only when the labels are split.
         self._in_decoder, self._in_head = Attachments(model, mesh), Attachments(model, mesh)
         self._in_decoder.layout.rows_are_tokens = self._in_head.layout.rows_are_tokens = True
         self._lockstep = Lockstep(model, mesh)
+        self._signatures, self._name_of_cache = Signatures(decoder), name_of_cache(decoder)
         self._handles = [
             InnermostHooks(decoder, self._split, self._finish),
             self._lockstep.attach(decoder, self._is_shared),
             decoder.rotary_emb.register_forward_hook(_cut_to_shard),
         ]
+        self.head = None
         if type(inner).forward.__qualname__.endswith("ForCausalLM.forward"):
-            self._handles.append(InnermostHooks(model, self._split_labels, self._average_loss))
-        kinds = {type(model), type(decoder)}
-        self._parameters = {
-            kind: list(inspect.signature(kind.forward).parameters) for kind in kinds
-        }
+            self.head = Head(model, inner, mesh, self._lockstep, self._sharding)
+            self._handles.append(self.head)
+        if self._shards_cache and inner.can_generate():
+            self._handles.append(SharedGeneration(inner, mesh))
 
     def remove(self) -> None:
         for handle in (*self._handles, self._in_decoder, self._in_head):
             handle.remove()
 
-    def _named(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        # FSDP2 gives a module a new subclass.
-        names = next(names for kind, names in self._parameters.items() if isinstance(module, kind))
-        return {**dict(zip(names[1:], args, strict=False)), **kwargs}
-
     def _is_shared(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether every rank makes this call. One rank alone may generate."""
-        given = self._named(self._decoder, args, kwargs)
-        return not (self.suspended or _tokens(given)[1] is None or _has_cache(given))
+        """Whether every rank makes this call. One rank alone may generate, with a whole cache."""
+        given = self._signatures.named(self._decoder, args, kwargs)
+        if self.suspended or tokens_of(given)[1] is None:
+            return False
+        return self._shards_cache or not has_cache(given)
 
     def _compare_with_peers(self, given: dict[str, Any]) -> Tensor:
-        names = (_tokens(given)[0], "attention_mask", "position_ids", "cu_seq_lens_q")
+        names = (tokens_of(given)[0], "attention_mask", "position_ids", "cu_seq_lens_q")
         tensors = {x: given[x] for x in (*names, "ringlet_labels") if torch.is_tensor(given.get(x))}
         settings: dict[str, Any] = {
             x: True for x, value in given.items() if x.startswith("output_") and value
         }
         if sparsity := self._inner.__dict__.get("_ringlet_sparsity"):
             settings["the sparsity"] = sparsity
+        if kv_cache.is_sharded(cache := cache_of(given)):
+            settings["the cache's length"] = cache.get_seq_length()
         try:
             return self._lockstep.compare(tensors, settings)
         except ValueError as error:
-            may_be_a_trainer = self._decoder.training or not self._has_own_head()
+            may_be_a_trainer = self._decoder.training or "forward" in vars(self._inner)
             if may_be_a_trainer and "different weights" not in str(error):
                 error.args = (f"{error} {_TRAINERS}",)
             raise
 
     def _sharding(self, given: dict[str, Any]) -> Sharding | None:
         """None for a call that every rank runs whole."""
-        tokens = _tokens(given)[1]
+        tokens = tokens_of(given)[1]
         if self.suspended or tokens is None or tokens.shape[1] < 2 * self._mesh.size:
             return None
-        if _has_cache(given):
-            warnings.warn(
-                "A call with a cache, as `generate` makes, runs whole on every rank. "
-                "Pass use_cache=False to share it among them.",
-                stacklevel=1,
-            )
+        if has_cache(given) and not self._shards_cache:
+            if self._mesh.size > 1:
+                warnings.warn(
+                    "A call with a cache, as `generate` makes, runs whole on every rank. To share "
+                    "it, pass use_cache=False, or give the ParallelConfig shard_kv_cache=True.",
+                    stacklevel=1,
+                )
+            return None
+        if (cache := cache_of(given)) is not None and cache.get_seq_length():
             return None
         order = "zigzag" if self._mesh.ring.size > 1 else "contiguous"
         return Sharding(self._mesh, tokens.shape[1], order)
 
     def _split(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = self._named(decoder, args, kwargs)
-        for cache in _caches(given):
-            if isinstance(cache, NoCache):
-                cache.refuse()
-        self._owes_cache = not _has_cache(given) and _would_cache(decoder, given)
-        if not _has_cache(given):
+        given = self._signatures.named(decoder, args, kwargs)
+        last_tokens = given.pop("ringlet_last_tokens", 0)
+        if isinstance(cache := cache_of(given), NoCache):
+            cache.refuse()
+        self._owes_cache = not has_cache(given) and _would_cache(decoder, given)
+        if not has_cache(given):
             given["use_cache"] = False
         sharding = self._sharding(given)
         self._in_decoder.layout.is_sharded = sharding is not None
         self._in_head.layout.is_sharded = "ringlet_labels" in given
-        if sharding is None:
-            if self._is_shared((), given):  # A peer may have more tokens, and wait for this rank.
+        is_shared = self._is_shared((), given)
+        if sharding is None and not (is_shared and has_cache(given)):
+            if is_shared:  # A peer may have more tokens, and wait for this rank.
                 self._compare_with_peers(given)
             return (), given
         if self._config._attn_implementation != NAME or given.get("is_causal") is False:
@@ -122,12 +133,23 @@ class Parallelism:
                 f"{given.get('is_causal')}, but a parallel model needs Ringlet's causal attention. "
                 "Call ringlet.disable_parallelism(model) first."
             )
-        name, tokens = _tokens(given)
+        name, tokens = tokens_of(given)
         mask: Any = given.get("attention_mask")
         positions = given.get("position_ids")
         is_padding = isinstance(mask, Tensor) and mask.dim() == 2
-        _check_length("attention_mask", mask if is_padding else None, tokens)
-        _check_length("position_ids", positions, tokens)
+        step = self._step_in_cache(given, sharding) if has_cache(given) else None
+        check_length(
+            "attention_mask", mask if is_padding else None, tokens, step.earlier if step else 0
+        )
+        check_length("position_ids", positions, tokens)
+        if sharding is None:
+            verdict = self._compare_with_peers(given)
+            hides = is_padding and not mask.all()
+            causal: Causal | None = Causal(mask.to(tokens.device, torch.bool) if hides else None)
+            given["attention_mask"] = tokens.new_empty((0, 0, 0, 0))
+            return (), given | {
+                "ringlet_shards": _begun(given, Shards(None, causal, verdict, step))
+            }
         if not torch.compiler.is_compiling():
             self._in_decoder.layout.length = self._in_head.layout.length = sharding.length
         self._in_decoder.refresh(decoder.children())
@@ -138,7 +160,7 @@ class Parallelism:
         causal = None  # A dense mask goes down as it is.
         if is_padding:
             causal = Causal(key_mask=mask.to(tokens.device, torch.bool))
-        elif mask is None and positions is not None:
+        elif mask is None and positions is not None and not step:  # A cache has one document.
             causal = Causal(documents=documents_of(positions.expand(len(tokens), -1).diff() == 1))
         elif mask is None:
             causal = Causal()
@@ -152,7 +174,25 @@ class Parallelism:
         if name == "input_ids" and "neftune_noise_alpha" in vars(decoder.embed_tokens):
             given[name], name, tokens = None, "inputs_embeds", self._embed_whole(tokens)
         given[name] = sharding.split(tokens, 1)
-        return (), given | {"ringlet_shards": Shards(sharding, causal, verdict)}
+        shards = Shards(sharding, causal, verdict, step, self.bytes_to_keep)
+        if step and last_tokens <= min(_MOST_LAST_TOKENS, sharding.length):
+            shards.last_tokens = last_tokens
+        return (), given | {"ringlet_shards": _begun(given, shards)}
+
+    def _step_in_cache(self, given: dict[str, Any], sharding: Sharding | None) -> kv_cache.Step:
+        """It leaves a sharded cache among the arguments."""
+        mask, tokens = given.get("attention_mask"), tokens_of(given)[1]
+        is_packed = given.get("cu_seq_lens_q") is not None
+        if is_packed or not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
+            raise UnsupportedError(
+                f"A call with a cache has {'cu_seq_lens_q' if is_packed else 'a dense mask'}, but "
+                "shard_kv_cache is True. Pass an attention_mask of [batch, tokens], and leave out "
+                "cache_implementation."
+            )
+        cache = kv_cache.sharded(cache_of(given), self._config, self._mesh)
+        given.pop("past_key_values", None)
+        given[self._name_of_cache] = cache
+        return kv_cache.Step(self._mesh, cache.get_seq_length(), tokens.shape[1], sharding)
 
     def _embed_whole(self, ids: Tensor) -> Tensor:
         """NEFTune scales its noise by the number of tokens."""
@@ -162,19 +202,20 @@ class Parallelism:
         return embeddings
 
     def _finish(self, decoder: nn.Module, args: Any, given: dict[str, Any], output: Any) -> Any:
-        if (shards := given.get("ringlet_shards")) is not None:
+        shards = given.get("ringlet_shards")
+        if is_sharded := shards is not None and shards.sharding is not None:
             output = self._gather(shards, given, output)
         if not (torch.compiler.is_compiling() or self._in_decoder.is_idle):
             # Checkpointing runs layers again in backward, perhaps after other forwards.
             for x in tree_leaves(output):
                 if isinstance(x, Tensor) and x.requires_grad:
-                    x.register_hook(functools.partial(self._return_to, shards is not None))
+                    x.register_hook(functools.partial(self._return_to, is_sharded))
         return with_no_cache(output) if self._owes_cache else output
 
     def _return_to(self, is_sharded: bool, gradient: Tensor) -> None:
         self._in_decoder.layout.is_sharded = is_sharded
 
-    def _gather(self, shards: Shards, given: dict[str, Any], output: Any) -> Any:
+    def _gather(self, shards: Any, given: dict[str, Any], output: Any) -> Any:
         def gather(x: Tensor) -> Tensor:
             if x.dim() == 3:
                 return shards.sharding.gather(x, 1)
@@ -183,65 +224,32 @@ class Parallelism:
 
         first, *rest = output if isinstance(output, tuple) else output.values()
         first = first * shards.verdict
-        first = first if "ringlet_labels" in given else gather(first)
-        values = [first, *tree_map_only(Tensor, gather, rest)]
+        if shards.last_tokens and not (rest[1:] or self._is_watched()):
+            first = _last_tokens(first, shards.sharding, shards.last_tokens)
+        elif "ringlet_labels" not in given:
+            first = gather(first)
+        values = [
+            first,
+            *(x if isinstance(x, Cache) else tree_map_only(Tensor, gather, x) for x in rest),
+        ]
         if isinstance(output, tuple):
             return tuple(values)
         return type(output)(**dict(zip(output.keys(), values, strict=True)))
 
-    def _has_own_head(self) -> bool:
-        """TRL and Liger replace the forward, and shift the labels themselves."""
-        return home_of(forward_of(self._inner)).startswith("transformers.models.")
-
-    def _takes_split_labels(self, model: Any) -> bool:
-        """Any other head or loss gets the whole hidden states, and the labels as they are."""
-        if model is not self._inner and model.active_peft_config.is_prompt_learning:
-            return False  # PEFT is about to put tokens and labels in front.
-        return self._has_own_head() and self._inner.loss_function is ForCausalLMLoss
-
-    def _split_labels(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = self._named(model, args, kwargs)
-        kept = given.get("logits_to_keep", 0)
-        if given.get("labels") is None or isinstance(kept, Tensor) or kept:
-            return None
-        if not self._takes_split_labels(model) or (sharding := self._sharding(given)) is None:
-            return None
-        ignored, labels = given.get("ignore_index", _IGNORED), given.get("shift_labels")
-        if labels is None:
-            labels = F.pad(given["labels"][:, 1:], (0, 1), value=ignored)
-        try:
-            _check_length("labels", labels, _tokens(given)[1])
-        except ValueError as error:
-            self._lockstep.refuse(error)
-            raise
-        items = given.get("num_items_in_batch")
-        items = (labels != ignored).sum() if items is None else items
-        local = sharding.split(labels, 1)
-        # So the ranks' losses average to the whole one, however the labels fall among them.
-        given["num_items_in_batch"] = items / self._mesh.size
-        return (), given | {"labels": local, "shift_labels": local, "ringlet_labels": labels}
-
-    def _average_loss(self, model: nn.Module, args: Any, given: dict[str, Any], output: Any) -> Any:
-        if "ringlet_labels" not in given:
-            return output
-        loss = Sharding(self._mesh, self._mesh.size).gather(output[0][None], 0).mean()
-        # The logits are a shard's, which would be mistaken for the whole.
-        if isinstance(output, tuple):
-            return (loss, *(None if getattr(x, "ndim", 0) == 3 else x for x in output[1:]))
-        return type(output)(**{**output, "loss": loss, "logits": None})
+    def _is_watched(self) -> bool:
+        """Whether a user's hook sees the decoder's output, which must then be whole."""
+        hooks = [
+            *self._decoder._forward_hooks.values(),
+            *global_tables()["_forward_hooks"].values(),
+        ]
+        return not all(map(is_known_hook, hooks))
 
 
-def _tokens(given: dict[str, Any]) -> tuple[str, Any]:
-    name = "inputs_embeds" if given.get("input_ids") is None else "input_ids"
-    return name, given.get(name)
-
-
-def _caches(given: dict[str, Any]) -> tuple[Any, Any]:
-    return given.get("past_key_values"), given.get("cache")
-
-
-def _has_cache(given: dict[str, Any]) -> bool:
-    return bool(given.get("use_cache")) or any(cache is not None for cache in _caches(given))
+def _begun(given: dict[str, Any], shards: Shards) -> Shards:
+    """Only once nothing can refuse the call may its cache be written."""
+    for layer in cache_of(given).layers if shards.cache_step else ():
+        layer.step = shards.cache_step
+    return shards
 
 
 def _would_cache(decoder: Any, given: dict[str, Any]) -> bool:
@@ -250,12 +258,13 @@ def _would_cache(decoder: Any, given: dict[str, Any]) -> bool:
     return given.get("use_cache") is None and bool(decoder.config.use_cache) and not checkpoints
 
 
-def _check_length(name: str, x: Tensor | None, tokens: Tensor) -> None:
-    if x is not None and (x.dim() != 2 or x.shape[1] != tokens.shape[1]):
-        raise ValueError(
-            f"{name} has shape {list(x.shape)}, but the input has {tokens.shape[1]} tokens. "
-            "Pass it whole, as [batch, tokens]."
-        )
+def _last_tokens(x: Tensor, sharding: Sharding, count: int) -> Tensor:
+    """The end of the sequence, on every rank. Each token is a sum over ranks of it and zeros."""
+    with torch.device("cpu"):
+        places = sharding.positions - (sharding.length - count)
+    own = places[places >= 0].to(x.device)  # Positions rise, so these are the shard's last.
+    share = x.new_zeros(len(x), count, x.shape[2]).index_copy(1, own, x[:, x.shape[1] - len(own) :])
+    return Sharding(sharding._mesh, sharding._mesh.size).gather(share[None], 0).sum(0)
 
 
 def _cut_to_shard(rotary: nn.Module, args: Any, angles: tuple[Tensor, ...]) -> Any:

@@ -1,0 +1,67 @@
+"""`enable_parallelism` for the trainers of transformers and TRL.
+
+Note [A group is one device]
+Every rank of a group gets the same batch, and computes that batch's whole loss. The average of the
+gradients over all ranks, which DDP and FSDP make, is then their average over the groups. So the
+trainer only has to count groups where it would count processes.
+"""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+
+from ...parallel.config import ParallelConfig
+from ...parallel.mesh import Mesh, mesh_for
+from .. import models
+from .accelerator import count_groups
+from .overrides import Overrides
+from .refusals import check_trainer, has_stock_loss
+from .steps import Steps
+
+_SHARE_OF_MEMORY = 1 / 8  # that attention's results may take, so that checkpointing reuses them
+_BYTES_ON_A_CPU = 2**32
+
+
+def enable_parallelism(trainer: Any, config: ParallelConfig, plan: Any = None) -> None:
+    groups = check_trainer(trainer, config)
+    for model in _models_of(trainer):
+        models.check_model(model, config, plan)
+    # As with guidance branches, each group has a mesh of its own and a place among the others.
+    mesh = mesh_for(dataclasses.replace(config, cfg_degree=groups))
+    disable_parallelism(trainer)
+    parallelism, *_ = [models.share(x, mesh, config.shard_kv_cache) for x in _models_of(trainer)]
+    parallelism.bytes_to_keep = _bytes_to_keep(mesh, trainer.args.device)
+    trainer._ringlet_overrides = overrides = Overrides()
+    if mesh.size > 1:
+        count_groups(trainer, mesh, overrides)
+    Steps(trainer, mesh, parallelism.head).install(overrides)
+    if mesh.size > 1 and parallelism.head and not has_stock_loss(trainer):
+        warnings.warn(
+            f"This {type(trainer).__name__} has a loss of your own, which may read the logits. So "
+            "every rank computes those of the whole sequence, which takes more memory.",
+            stacklevel=1,
+        )
+
+
+def disable_parallelism(trainer: Any) -> None:
+    if overrides := vars(trainer).pop("_ringlet_overrides", None):
+        overrides.undo()
+    for model in _models_of(trainer):
+        models.disable_parallelism(model)
+
+
+def _models_of(trainer: Any) -> list[Any]:
+    """DPO has a second one, for its reference."""
+    found = trainer.model, getattr(trainer, "ref_model", None)
+    return [getattr(x, "_orig_mod", x) for x in found if x is not None]
+
+
+def _bytes_to_keep(mesh: Mesh, device: torch.device) -> int:
+    """The same on every rank."""
+    own = _BYTES_ON_A_CPU
+    if device.type != "cpu":
+        total = torch.get_device_module(device).get_device_properties(device).total_memory
+        own = int(total * _SHARE_OF_MEMORY)
+    return min(mesh.agreement.share(own).values()) if mesh.agreement else own
