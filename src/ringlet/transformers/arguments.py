@@ -15,9 +15,11 @@ class Signatures:
         }
 
     def named(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.of(module), args, strict=False)), **kwargs}
+
+    def of(self, module: nn.Module) -> list[str]:
         # FSDP2 gives a module a new subclass.
-        names = next(names for kind, names in self._names.items() if isinstance(module, kind))
-        return {**dict(zip(names[1:], args, strict=False)), **kwargs}
+        return next(names for kind, names in self._names.items() if isinstance(module, kind))[1:]
 
 
 def name_of_cache(decoder: nn.Module) -> str:

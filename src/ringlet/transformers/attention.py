@@ -13,7 +13,7 @@ from ..dispatch.kept import KeptResults, is_checkpointed
 from ..execution.inputs import Inputs
 from ..parallel.sharding import Sharding
 from .kv_cache import Step
-from .visibility import Causal, is_only_causal
+from .visibility import Bidirectional, Causal, is_only_causal
 
 NAME = "ringlet"
 _REFUSED = {"head_mask", "output_attentions", "block_table"}
@@ -82,7 +82,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     bias = row_sinks = None
     if not _RARE.isdisjoint(others):
-        _refuse_what_would_be_dropped(module, others, ringlet_shards is not None)
+        refuse_what_would_be_dropped(module, others, ringlet_shards is not None)
         bias, row_sinks = others.get("position_bias"), others.get("sinks")
     if dropout and not module.training:  # Some layers leave this to the function.
         dropout = 0.0
@@ -94,7 +94,8 @@ def attend(
 
     causal, window, dense, key_mask, documents = False, None, None, None, cu_seq_lens_q
     if isinstance(mask, Causal):
-        causal, window = True, (sliding_window - 1, 0) if sliding_window else None
+        causal, reach = not isinstance(mask, Bidirectional), (sliding_window or 0) - 1
+        window = (reach, 0 if causal else reach) if sliding_window else None
         key_mask, documents = mask.key_mask, mask.documents if documents is None else documents
     elif mask is not None and not is_only_causal(mask):
         dense, documents = mask, None
@@ -154,7 +155,7 @@ def attend(
         return run(packed, settings, sharding)[0].unflatten(0, q.shape[:2]), None
 
 
-def _refuse_what_would_be_dropped(module: nn.Module, others: dict[str, Any], sharded: bool) -> None:
+def refuse_what_would_be_dropped(module: nn.Module, others: dict[str, Any], sharded: bool) -> None:
     refused = _RARE if sharded else _REFUSED if hasattr(module, TRIED) else _REFUSED | _SPARSE
     for name in refused.intersection(others):
         if others[name] is not None and others[name] is not False:

@@ -13,15 +13,16 @@ from ..parallel.mesh import Mesh, mesh_for
 from .attention import NAME
 from .parallelism import Parallelism
 from .sparsity import routings
-from .visibility import FAMILIES
+from .stack import Traits, cannot_shard, check_structure, is_known, stack_of
+from .stack_trial import try_stack
 
 
 def enable_parallelism(model: Any, config: ParallelConfig, plan: Any = None) -> None:
-    check_model(model, config, plan)
-    share(model, mesh_for(config), config.shard_kv_cache)
+    traits = check_model(model, config, plan)
+    share(model, mesh_for(config), traits, config.shard_kv_cache)
 
 
-def check_model(model: Any, config: ParallelConfig, plan: Any) -> None:
+def check_model(model: Any, config: ParallelConfig, plan: Any) -> Traits:
     inner = _inner(model)
     if plan is not None:
         raise UnsupportedError("plan is for diffusers models. Leave it out for transformers.")
@@ -30,29 +31,30 @@ def check_model(model: Any, config: ParallelConfig, plan: Any) -> None:
             raise UnsupportedError(
                 f"{name} is {value}, which is for diffusers' pipelines and models. Leave it out."
             )
-    decoder, settings = inner.base_model, inner.config
-    stock = type(decoder).forward.__module__.startswith("transformers.")
-    if not (stock and settings.model_type in FAMILIES and hasattr(decoder, "rotary_emb")):
+    check_structure(inner)
+    with unsharded(model) or contextlib.nullcontext():
+        traits = Traits() if is_known(inner) else try_stack(inner)
+    if config.shard_kv_cache and (reason := traits.why_no_sharded_cache):
         raise UnsupportedError(
-            f"model is a {type(inner).__name__}, which Ringlet can't shard. It shards "
-            f"transformers' own {', '.join(FAMILIES)}. Run this model on one device."
-        )
-    if getattr(settings, "use_bidirectional_attention", 0) or not getattr(settings, "is_causal", 1):
-        raise UnsupportedError(
-            f"model is a bidirectional {type(inner).__name__}, and Ringlet shards only causal "
-            "ones. Run this model on one device."
+            f"shard_kv_cache is True, but Ringlet can't shard the cache of a {type(inner).__name__}"
+            f": {reason}. Leave it out."
         )
     context = unwrap(config)
     if context.ring_degree * context.ulysses_degree > 1:
-        check_adapters(decoder)
+        check_adapters(stack_of(inner))
+    return traits
 
 
-def share(model: Any, mesh: Mesh, shards_cache: bool) -> Parallelism:
+def share(model: Any, mesh: Mesh, traits: Traits, shards_cache: bool) -> Parallelism:
     inner = _inner(model)
     disable_parallelism(model)
     own_attention = inner.config._attn_implementation
     _switch(inner)
-    inner._ringlet_parallelism = Parallelism(model, inner, mesh, own_attention, shards_cache)
+    if stack_of(inner).config._attn_implementation != NAME:  # A warning has said why.
+        inner.set_attn_implementation(own_attention)
+        raise cannot_shard(inner, "its language model computes another attention than Ringlet does")
+    inner._ringlet_parallelism = Parallelism(model, inner, mesh, traits, shards_cache)
+    inner._ringlet_parallelism.own_attention = own_attention
     return inner._ringlet_parallelism
 
 

@@ -26,39 +26,47 @@ from .generation import SharedGeneration
 from .head import Head
 from .hook_order import InnermostHooks
 from .no_cache import NoCache, with_no_cache
-from .visibility import Causal, documents_of
+from .stack import Traits, stack_of
+from .token_arguments import HighestPosition, check_others, split_others, text_positions
+from .visibility import Bidirectional, Causal, documents_of
 
 _TRAINERS = (
     "A trainer of transformers or TRL gives each rank its own batch, unless you call "
     "ringlet.enable_parallelism(trainer, config) before train(). Then give every rank the same "
     "whole data set, and seed any shuffling of your own."
 )
+_LANGUAGE_MODELS = (
+    "ForCausalLM.forward",
+    "LMHeadModel.forward",
+    "ForConditionalGeneration.forward",
+)
 _MOST_LAST_TOKENS = 64  # that are gathered on their own, for `logits_to_keep`
 
 
 class Parallelism:
     def __init__(
-        self, model: Any, inner: Any, mesh: Mesh, own_attention: str, shards_cache: bool
+        self, model: Any, inner: Any, mesh: Mesh, traits: Traits, shards_cache: bool
     ) -> None:
         """The user calls `model`: `inner`, the transformers model, or an adapter round it."""
-        self.own_attention, self.suspended = own_attention, False
+        self.own_attention, self.suspended = "", False
         self.bytes_to_keep = 0  # of attention's results in a forward, for checkpointing to reuse
-        self._mesh, self._config, self._inner = mesh, inner.config, inner
+        self._decoder = decoder = stack_of(inner)
+        self._mesh, self._config, self._inner, self._traits = mesh, decoder.config, inner, traits
         self._shards_cache = shards_cache and mesh.size > 1
-        self._decoder = decoder = inner.base_model
         self._owes_cache = False  # in the forward that is running now
         # The head runs on shards only when the labels are split.
         self._in_decoder, self._in_head = Attachments(model, mesh), Attachments(model, mesh)
         self._in_decoder.layout.rows_are_tokens = self._in_head.layout.rows_are_tokens = True
-        self._lockstep = Lockstep(model, mesh)
+        self._lockstep, self._highest = Lockstep(model, mesh), HighestPosition(decoder)
         self._signatures, self._name_of_cache = Signatures(decoder), name_of_cache(decoder)
         self._handles = [
             InnermostHooks(decoder, self._split, self._finish),
             self._lockstep.attach(decoder, self._is_shared),
-            decoder.rotary_emb.register_forward_hook(_cut_to_shard),
+            self._highest,
         ]
         self.head = None
-        if type(inner).forward.__qualname__.endswith("ForCausalLM.forward"):
+        is_language_model = type(inner).forward.__qualname__.endswith(_LANGUAGE_MODELS)
+        if is_language_model and traits.head_takes_shards:
             self.head = Head(model, inner, mesh, self._lockstep, self._sharding)
             self._handles.append(self.head)
         if self._shards_cache and inner.can_generate():
@@ -76,7 +84,13 @@ class Parallelism:
         return self._shards_cache or not has_cache(given)
 
     def _compare_with_peers(self, given: dict[str, Any]) -> Tensor:
-        names = (tokens_of(given)[0], "attention_mask", "position_ids", "cu_seq_lens_q")
+        names = (
+            tokens_of(given)[0],
+            "attention_mask",
+            "position_ids",
+            "token_type_ids",
+            "cu_seq_lens_q",
+        )
         tensors = {x: given[x] for x in (*names, "ringlet_labels") if torch.is_tensor(given.get(x))}
         settings: dict[str, Any] = {
             x: True for x, value in given.items() if x.startswith("output_") and value
@@ -108,7 +122,7 @@ class Parallelism:
             return None
         if (cache := cache_of(given)) is not None and cache.get_seq_length():
             return None
-        order = "zigzag" if self._mesh.ring.size > 1 else "contiguous"
+        order = "zigzag" if self._mesh.ring.size > 1 and self._traits.is_causal else "contiguous"
         return Sharding(self._mesh, tokens.shape[1], order)
 
     def _split(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,74 +130,102 @@ class Parallelism:
         last_tokens = given.pop("ringlet_last_tokens", 0)
         if isinstance(cache := cache_of(given), NoCache):
             cache.refuse()
-        self._owes_cache = not has_cache(given) and _would_cache(decoder, given)
+        may_cache = self._traits.has_cache and not has_cache(given)
+        self._owes_cache = may_cache and _would_cache(decoder, given)
         if not has_cache(given):
             given["use_cache"] = False
-        sharding = self._sharding(given)
+        sharding, is_shared = self._sharding(given), self._is_shared((), given)
         self._in_decoder.layout.is_sharded = sharding is not None
         self._in_head.layout.is_sharded = "ringlet_labels" in given
-        is_shared = self._is_shared((), given)
+        self._highest.note(None)
         if sharding is None and not (is_shared and has_cache(given)):
             if is_shared:  # A peer may have more tokens, and wait for this rank.
                 self._compare_with_peers(given)
             return (), given
-        if self._config._attn_implementation != NAME or given.get("is_causal") is False:
-            raise UnsupportedError(
-                f"attn_implementation is {self._config._attn_implementation!r} and is_causal is "
-                f"{given.get('is_causal')}, but a parallel model needs Ringlet's causal attention. "
-                "Call ringlet.disable_parallelism(model) first."
-            )
-        name, tokens = tokens_of(given)
-        mask: Any = given.get("attention_mask")
-        positions = given.get("position_ids")
-        is_padding = isinstance(mask, Tensor) and mask.dim() == 2
         step = self._step_in_cache(given, sharding) if has_cache(given) else None
-        check_length(
-            "attention_mask", mask if is_padding else None, tokens, step.earlier if step else 0
-        )
-        check_length("position_ids", positions, tokens)
-        if sharding is None:
-            verdict = self._compare_with_peers(given)
-            hides = is_padding and not mask.all()
-            causal: Causal | None = Causal(mask.to(tokens.device, torch.bool) if hides else None)
-            given["attention_mask"] = tokens.new_empty((0, 0, 0, 0))
-            return (), given | {
-                "ringlet_shards": _begun(given, Shards(None, causal, verdict, step))
-            }
-        if not torch.compiler.is_compiling():
-            self._in_decoder.layout.length = self._in_head.layout.length = sharding.length
-        self._in_decoder.refresh(decoder.children())
-        if "ringlet_labels" in given:
-            self._in_head.refresh([self._inner.lm_head], outputs=[decoder])
+        self._check(given, step.earlier if step else 0)
+        if sharding is not None:
+            self._watch_attachments(sharding, "ringlet_labels" in given)
         verdict = self._compare_with_peers(given)
 
-        causal = None  # A dense mask goes down as it is.
-        if is_padding:
-            causal = Causal(key_mask=mask.to(tokens.device, torch.bool))
-        elif mask is None and positions is not None and not step:  # A cache has one document.
-            causal = Causal(documents=documents_of(positions.expand(len(tokens), -1).diff() == 1))
-        elif mask is None:
-            causal = Causal()
-        if causal is not None:  # transformers builds no mask if it is given one of four dimensions.
-            given["attention_mask"] = tokens.new_empty((0, 0, 0, 0))
+        mask = self._described_mask(given)
+        shards = Shards(sharding, mask, verdict, step, self.bytes_to_keep)
+        if mask is not None:  # transformers builds no mask if it is given one of four dimensions.
+            given["attention_mask"] = tokens_of(given)[1].new_empty((0, 0, 0, 0))
+        if sharding is not None:
+            given |= self._shards_of(given, sharding)
+        if step:  # Only now that nothing can refuse the call may its cache be written.
+            is_few = sharding and last_tokens <= min(_MOST_LAST_TOKENS, sharding.length)
+            shards.last_tokens = last_tokens if is_few else 0
+            for layer in cache_of(given).layers:
+                layer.step = step
+        return (), given | {"ringlet_shards": shards}
+
+    def _check(self, given: dict[str, Any], cached: int) -> None:
+        is_causal = given.get("is_causal")
+        if self._config._attn_implementation != NAME or is_causal not in (
+            None,
+            self._traits.is_causal,
+        ):
+            raise UnsupportedError(
+                f"attn_implementation is {self._config._attn_implementation!r} and is_causal is "
+                f"{is_causal}, but a parallel model needs Ringlet's attention, and its own mask. "
+                "Call ringlet.disable_parallelism(model) first."
+            )
+        if self._decoder.training and self._mesh.size > 1 and self._traits.why_no_training:
+            raise UnsupportedError(
+                f"This parallel {type(self._inner).__name__} is in training mode, and "
+                f"{self._traits.why_no_training}, or call model.eval()."
+            )
+        tokens, (mask, positions) = tokens_of(given)[1], _mask_and_positions(given)
+        check_length("attention_mask", mask if _is_padding(mask) else None, tokens, cached)
+        has_axes = positions is not None and positions.dim() == 3  # of an image
+        check_length("position_ids", positions[0] if has_axes else positions, tokens)
+        check_others(given, self._signatures.of(self._decoder), tokens)
+
+    def _watch_attachments(self, sharding: Sharding, has_labels: bool) -> None:
+        if not torch.compiler.is_compiling():
+            self._in_decoder.layout.length = self._in_head.layout.length = sharding.length
+        self._in_decoder.refresh(self._decoder.children())
+        if has_labels:
+            base = self._inner.base_model
+            heads = [x for x in self._inner.children() if x is not base]
+            around = [] if base is self._decoder else [base]
+            self._in_head.refresh(heads, outputs=[self._decoder, *around])
+
+    def _described_mask(self, given: dict[str, Any]) -> Causal | None:
+        """None for a dense mask, which goes down as it is."""
+        tokens, (mask, positions) = tokens_of(given)[1], _mask_and_positions(given)
+        kind = Causal if self._traits.is_causal else Bidirectional
+        if _is_padding(mask):
+            # In decoding, one wait for the device spares each layer two slower calls.
+            is_whole = has_cache(given) and bool(mask.all())
+            return kind(None if is_whole else mask.to(tokens.device, torch.bool))
+        if mask is not None:
+            return None
+        positions = text_positions(positions)
+        may_be_packed = self._traits.reads_documents or given.get("position_ids") is not positions
+        if positions is None or has_cache(given) or not may_be_packed:
+            return kind()
+        return kind(documents=documents_of(positions.expand(len(tokens), -1).diff() == 1))
+
+    def _shards_of(self, given: dict[str, Any], sharding: Sharding) -> dict[str, Any]:
+        (name, tokens), positions = tokens_of(given), given.get("position_ids")
         if positions is None:
             positions = torch.arange(sharding.length, device=tokens.device)[None]
-        # Dynamic rotary embeddings scale by the highest position, so every rank must see it.
-        highest = positions.amax(1, keepdim=True)
-        given["position_ids"] = torch.cat([sharding.split(positions, 1), highest], 1)
-        if name == "input_ids" and "neftune_noise_alpha" in vars(decoder.embed_tokens):
-            given[name], name, tokens = None, "inputs_embeds", self._embed_whole(tokens)
-        given[name] = sharding.split(tokens, 1)
-        shards = Shards(sharding, causal, verdict, step, self.bytes_to_keep)
-        if step and last_tokens <= min(_MOST_LAST_TOKENS, sharding.length):
-            shards.last_tokens = last_tokens
-        return (), given | {"ringlet_shards": _begun(given, shards)}
+        self._highest.note(positions)
+        shards = split_others(given, self._signatures.of(self._decoder), sharding)
+        shards["position_ids"] = sharding.split(positions, positions.dim() - 1)
+        words = getattr(self._decoder, "embed_tokens", None)
+        if name == "input_ids" and words is not None and "neftune_noise_alpha" in vars(words):
+            shards[name], name, tokens = None, "inputs_embeds", self._embed_whole(tokens)
+        return shards | {name: sharding.split(tokens, 1)}
 
     def _step_in_cache(self, given: dict[str, Any], sharding: Sharding | None) -> kv_cache.Step:
         """It leaves a sharded cache among the arguments."""
         mask, tokens = given.get("attention_mask"), tokens_of(given)[1]
         is_packed = given.get("cu_seq_lens_q") is not None
-        if is_packed or not (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
+        if is_packed or not (mask is None or _is_padding(mask)):
             raise UnsupportedError(
                 f"A call with a cache has {'cu_seq_lens_q' if is_packed else 'a dense mask'}, but "
                 "shard_kv_cache is True. Pass an attention_mask of [batch, tokens], and leave out "
@@ -245,16 +287,21 @@ class Parallelism:
         return not all(map(is_known_hook, hooks))
 
 
-def _begun(given: dict[str, Any], shards: Shards) -> Shards:
-    """Only once nothing can refuse the call may its cache be written."""
-    for layer in cache_of(given).layers if shards.cache_step else ():
-        layer.step = shards.cache_step
-    return shards
+def _mask_and_positions(given: dict[str, Any]) -> tuple[Any, Any]:
+    return given.get("attention_mask"), given.get("position_ids")
+
+
+def _is_padding(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.dim() == 2
 
 
 def _would_cache(decoder: Any, given: dict[str, Any]) -> bool:
     """Whether the untouched model would return a cache because its config says so."""
-    checkpoints = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
+    checkpoints = (
+        getattr(decoder, "gradient_checkpointing", False)
+        and decoder.training
+        and torch.is_grad_enabled()
+    )
     return given.get("use_cache") is None and bool(decoder.config.use_cache) and not checkpoints
 
 
@@ -265,8 +312,3 @@ def _last_tokens(x: Tensor, sharding: Sharding, count: int) -> Tensor:
     own = places[places >= 0].to(x.device)  # Positions rise, so these are the shard's last.
     share = x.new_zeros(len(x), count, x.shape[2]).index_copy(1, own, x[:, x.shape[1] - len(own) :])
     return Sharding(sharding._mesh, sharding._mesh.size).gather(share[None], 0).sum(0)
-
-
-def _cut_to_shard(rotary: nn.Module, args: Any, angles: tuple[Tensor, ...]) -> Any:
-    """Drop the highest position, which `_split` added."""
-    return tuple([x[:, : args[0].shape[1]] for x in angles])

@@ -10,7 +10,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from ..common.memory import is_capturing
 from ..dispatch.custom_ops import is_traced
 
-# The decoders whose layers mix tokens only in attention, and tell it their window.
+# The decoders whose layers are known to mix tokens only in attention, and to tell it their window.
 FAMILIES = (
     "gemma",
     "gemma2",
@@ -40,6 +40,10 @@ class Causal:
     def contiguous(self) -> "Causal":
         """With a static cache, `generate` in transformers 5.20 calls this on any mask."""
         return self
+
+
+class Bidirectional(Causal):
+    """The same for a parallel encoder, whose tokens see ahead too."""
 
 
 @torch.compiler.disable

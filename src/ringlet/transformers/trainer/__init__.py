@@ -26,12 +26,11 @@ _BYTES_ON_A_CPU = 2**32
 
 def enable_parallelism(trainer: Any, config: ParallelConfig, plan: Any = None) -> None:
     groups = check_trainer(trainer, config)
-    for model in _models_of(trainer):
-        models.check_model(model, config, plan)
+    traits = {model: models.check_model(model, config, plan) for model in _models_of(trainer)}
     # As with guidance branches, each group has a mesh of its own and a place among the others.
     mesh = mesh_for(dataclasses.replace(config, cfg_degree=groups))
     disable_parallelism(trainer)
-    parallelism, *_ = [models.share(x, mesh, config.shard_kv_cache) for x in _models_of(trainer)]
+    parallelism, *_ = [models.share(x, mesh, traits[x], config.shard_kv_cache) for x in traits]
     parallelism.bytes_to_keep = _bytes_to_keep(mesh, trainer.args.device)
     trainer._ringlet_overrides = overrides = Overrides()
     if mesh.size > 1:
