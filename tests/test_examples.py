@@ -4,19 +4,23 @@ import math
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from diffusers.utils import export_to_video
 
 from tests.support.cases import GPU
 from tests.support.flux import tiny_pipeline
 from tests.support.pictures import assert_shows
-from tests.support.wan import tiny_wan
+from tests.support.trainers import as_under_torchrun
+from tests.support.wan import film, tiny_wan
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+LORA_FILE = "pytorch_lora_weights.safetensors"
 
 
 def run_example(name, folder, *arguments):
@@ -27,7 +31,7 @@ def run_example(name, folder, *arguments):
         patch.setattr(sys, "argv", [name, *map(str, arguments)])
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(dist, "init_process_group", lambda *_: None)
-        patch.setattr(dist, "destroy_process_group", lambda: None)
+        patch.setattr(dist, "destroy_process_group", lambda *_: None)
         runpy.run_path(str(EXAMPLES / name), {"print": lambda line, **_: printed.append(line)})
     return printed
 
@@ -73,6 +77,36 @@ def test_training_beside_fsdp2_follows_training_without_ringlet(ranks, tmp_path)
     ranks(4).run(run_example, "train_shapes.py", tmp_path, "ours", "--ulysses", 2, *small)
     ranks(2).run(run_example, "train_shapes.py", tmp_path, "stock", "--backend", "torch", *small)
     torch.testing.assert_close(losses_in(tmp_path / "ours"), losses_in(tmp_path / "stock"))
+
+
+def train_a_lora(folder, *arguments):
+    with as_under_torchrun(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Each rank has other gradients")
+        options = ["--model=model", "--frames=5", "--epochs=2", "--learning-rate=0.01"]
+        lines = run_example("train_wan_lora.py", folder, "clips", *arguments, *options)
+    return [float(line.split()[-1]) for line in lines]
+
+
+def test_a_lora_for_wan_follows_data_parallelism_alone(ranks, tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    tiny_wan().save_pretrained(tmp_path / "model")
+    (tmp_path / "clips").mkdir()
+    for n in range(3):
+        frames = torch.rand(5, 16, 48, 3, generator=torch.Generator().manual_seed(n))
+        export_to_video(list(frames.numpy()), str(tmp_path / f"clips/{n}.mp4"))
+        (tmp_path / f"clips/{n}.txt").write_text(f"Clip {n}")
+    losses, *_ = ranks(4).run(train_a_lora, tmp_path, "ours", "--ulysses=2", "--precision=no")
+    expected, _ = ranks(2).run(train_a_lora, tmp_path, "alone", "--precision=no")
+    in_bf16, *_ = ranks(4).run(train_a_lora, tmp_path, "mixed", "--ulysses=2")
+    assert len(losses) == 2 and losses == pytest.approx(expected, rel=1e-5)
+    assert in_bf16 == pytest.approx(expected, rel=0.02)
+
+    def filmed_with(name):
+        (pipeline := tiny_wan()).load_lora_weights(tmp_path / name, weight_name=LORA_FILE)
+        return film(pipeline)
+
+    ours, alone, untrained = filmed_with("ours"), filmed_with("alone"), film(tiny_wan())
+    assert (ours - alone).norm() < 0.01 * (alone - untrained).norm()
 
 
 @GPU

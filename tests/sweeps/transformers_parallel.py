@@ -35,7 +35,9 @@ def batches(model):
     padded = real.clone()
     padded[0, :7] = padded[1, -9:] = False
     yield {"input_ids": ids}, real
-    yield {"input_ids": ids, "attention_mask": padded.long()}, padded
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+    with_pads = ids.where(padded, pad) if pad in range(words) else ids
+    yield {"input_ids": with_pads, "attention_mask": padded.long()}, padded
     yield {"input_ids": ids, "position_ids": positions.expand(2, -1)}, real
 
 
@@ -89,12 +91,11 @@ def judge(family):
             expected = results_of(
                 model := tiny.build(kind, with_short_window(make()), "eager"), is_parallel=False
             )
-            if all(x.isfinite().all() for x in expected):
-                return compare(model, expected)
-        except AssertionError:
-            raise
         except Exception as error:
             failure = repr(error)
+            continue
+        if all(x.isfinite().all() for x in expected):
+            return compare(model, expected)
     return "not tried", failure[:100]
 
 
@@ -122,7 +123,13 @@ def compare(model, expected):
         raise AssertionError("It was accepted.") from error
     error = max(oracle.relative_error(a, b.double()) for a, b in zip(found, expected, strict=True))
     reason = f"{error:.0e}" + ", whole logits" * (not has_head) + ", whole cache" * (not has_cache)
-    return "matches" if error <= TOLERANCE else "WRONG", reason
+    if error > TOLERANCE:  # Some tiny models magnify rounding. Eager's own error shows that.
+        ringlet.disable_parallelism(model)
+        exact = results_of(model.double(), is_parallel=False)
+        own = max(map(oracle.relative_error, expected, exact))
+        if max(map(oracle.relative_error, found, exact)) > 2 * own or has_cache:
+            return "WRONG", reason
+    return "matches", reason
 
 
 def main(families):

@@ -276,10 +276,3 @@ def pickled_models():
 
 def test_a_parallel_model_is_copied_and_only_one_with_a_backend_is_pickled(ranks):
     assert max(ranks(2).run(pickled_models)) < 1e-5
-
-
-def test_a_model_that_is_not_known_is_refused_and_left_alone():
-    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=10))
-    with pytest.raises(ringlet.UnsupportedError, match="GPT2Model, which Ringlet can't shard"):
-        ringlet.enable_parallelism(model, Config())
-    assert model.config._attn_implementation == "sdpa" and not model._forward_pre_hooks

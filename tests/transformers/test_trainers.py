@@ -12,7 +12,9 @@ from ringlet import ContextParallelConfig as Config
 from tests.support import oracle
 from tests.support.cases import GPU
 from tests.support.trainers import Run, as_under_torchrun, assert_same_run
+from tests.support.vision_language import picture_batch, with_vision
 from tests.support.watching import watching_attention
+from tests.transformers.test_more_models import tiny_modernbert
 from tests.transformers.test_parallel import SMOLLM
 
 pytest.importorskip("trl")
@@ -110,6 +112,54 @@ def test_pretrained_smollm2_on_real_text(ranks, folders):
     arguments |= {"per_device_train_batch_size": 1, **NO_CHECKPOINTS}
     run = OnSmolLM2("SFTTrainer", arguments=arguments, has_lora=True)
     assert compare(ranks, run, Config(2, 2), folders) < 0.3
+
+
+class WithImages(Run):
+    def model(self):
+        return with_vision(self.family)
+
+    def rows(self, count):
+        given, real = picture_batch(self.family, "plain")
+        given["attention_mask"] = real.long()
+        del given["use_cache"]
+        rows = [{name: x[n % 2] for name, x in given.items()} for n in range(count)]
+        return [x | {"pixel_values": x["pixel_values"] * n} for n, x in enumerate(rows)]
+
+    def build(self, folder, **changes):
+        trainer = super().build(folder, remove_unused_columns=False, **changes)
+        if self.trainer == "SFTTrainer":  # Its own would want a processor of images.
+            trainer.data_collator = transformers.default_data_collator
+        return trainer
+
+
+class Filling(Run):
+    """The collator hides tokens at random."""
+
+    def model(self):
+        return tiny_modernbert(transformers.AutoModelForMaskedLM)
+
+    def build(self, folder, **changes):
+        trainer = super().build(folder, **changes)
+        words = self.processor()
+        words.mask_token = "<2>"
+        trainer.data_collator = transformers.DataCollatorForLanguageModeling(
+            words, True, False, 0.5
+        )
+        return trainer
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        WithImages(family="gemma3", has_lora=True),
+        WithImages("SFTTrainer", family="gemma3"),
+        Filling(),
+    ],
+    ids=["images", "sft_images", "encoder"],
+)
+def test_models_that_passed_a_trial(ranks, folders, run):
+    share = compare(ranks, run, Config(2), folders, max_steps=2)
+    assert share < 0.6 or isinstance(run, Filling)  # An encoder's head gets all tokens.
 
 
 class Reading(transformers.Trainer):

@@ -26,7 +26,10 @@ TRIED = "_ringlet_causal_unmasked"
 
 
 class Shards:
-    """What a parallel forward passes down to its layers, as `ringlet_shards`."""
+    """What a parallel forward passes down to its layers, as the keyword `ringlet_shards`.
+
+    Some layers pass no keywords on. For them it is also an attribute of the mask.
+    """
 
     def __init__(
         self,
@@ -81,6 +84,8 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     bias = row_sinks = None
+    if ringlet_shards is None and isinstance(attention_mask, Tensor):
+        ringlet_shards = getattr(attention_mask, "ringlet_shards", None)
     if not _RARE.isdisjoint(others):
         refuse_what_would_be_dropped(module, others, ringlet_shards is not None)
         bias, row_sinks = others.get("position_bias"), others.get("sinks")

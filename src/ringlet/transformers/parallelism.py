@@ -26,6 +26,7 @@ from .generation import SharedGeneration
 from .head import Head
 from .hook_order import InnermostHooks
 from .no_cache import NoCache, with_no_cache
+from .pooler import WholePooler, pooler_of
 from .stack import Traits, stack_of
 from .token_arguments import HighestPosition, check_others, split_others, text_positions
 from .visibility import Bidirectional, Causal, documents_of
@@ -40,6 +41,7 @@ _LANGUAGE_MODELS = (
     "LMHeadModel.forward",
     "ForConditionalGeneration.forward",
 )
+_COMPARED = "attention_mask", "position_ids", "token_type_ids", "cu_seq_lens_q", "ringlet_labels"
 _MOST_LAST_TOKENS = 64  # that are gathered on their own, for `logits_to_keep`
 
 
@@ -64,7 +66,10 @@ class Parallelism:
             self._lockstep.attach(decoder, self._is_shared),
             self._highest,
         ]
-        self.head = None
+        self.head = self._pooler = None
+        if pooler := pooler_of(decoder):
+            self._pooler = WholePooler(pooler, self._in_decoder.layout)
+            self._handles.append(self._pooler)
         is_language_model = type(inner).forward.__qualname__.endswith(_LANGUAGE_MODELS)
         if is_language_model and traits.head_takes_shards:
             self.head = Head(model, inner, mesh, self._lockstep, self._sharding)
@@ -84,14 +89,12 @@ class Parallelism:
         return self._shards_cache or not has_cache(given)
 
     def _compare_with_peers(self, given: dict[str, Any]) -> Tensor:
-        names = (
-            tokens_of(given)[0],
-            "attention_mask",
-            "position_ids",
-            "token_type_ids",
-            "cu_seq_lens_q",
-        )
-        tensors = {x: given[x] for x in (*names, "ringlet_labels") if torch.is_tensor(given.get(x))}
+        names = tokens_of(given)[0], *_COMPARED
+        tensors = {x: given[x] for x in names if torch.is_tensor(given.get(x))}
+        if isinstance(masks := given.get("attention_mask"), dict):  # one for each type of layer
+            for kind, mask in masks.items():
+                found = vars(mask) if isinstance(mask, Causal) else {"mask": mask}
+                tensors |= {f"{kind}'s {x}": y for x, y in found.items() if torch.is_tensor(y)}
         settings: dict[str, Any] = {
             x: True for x, value in given.items() if x.startswith("output_") and value
         }
@@ -138,6 +141,8 @@ class Parallelism:
         self._in_decoder.layout.is_sharded = sharding is not None
         self._in_head.layout.is_sharded = "ringlet_labels" in given
         self._highest.note(None)
+        if self._pooler:
+            self._pooler.shards = None
         if sharding is None and not (is_shared and has_cache(given)):
             if is_shared:  # A peer may have more tokens, and wait for this rank.
                 self._compare_with_peers(given)
@@ -150,8 +155,9 @@ class Parallelism:
 
         mask = self._described_mask(given)
         shards = Shards(sharding, mask, verdict, step, self.bytes_to_keep)
-        if mask is not None:  # transformers builds no mask if it is given one of four dimensions.
-            given["attention_mask"] = tokens_of(given)[1].new_empty((0, 0, 0, 0))
+        given |= self._for_the_layers(given, shards)
+        if self._pooler:
+            self._pooler.shards = shards
         if sharding is not None:
             given |= self._shards_of(given, sharding)
         if step:  # Only now that nothing can refuse the call may its cache be written.
@@ -159,7 +165,23 @@ class Parallelism:
             shards.last_tokens = last_tokens if is_few else 0
             for layer in cache_of(given).layers:
                 layer.step = step
-        return (), given | {"ringlet_shards": shards}
+        return (), given
+
+    def _for_the_layers(self, given: dict[str, Any], shards: Shards) -> dict[str, Any]:
+        tokens, (mask, positions) = tokens_of(given)[1], _mask_and_positions(given)
+        if positions is None:
+            cached = shards.cache_step.earlier if shards.cache_step else 0
+            padding = mask.to(tokens.device) if _is_padding(mask) else None
+            positions = self._traits.numbering(tokens, padding, cached, self._config)
+        if shards.causal:  # transformers builds no mask if it is given one of four dimensions.
+            mask = tokens.new_empty((0, 0, 0, 0))
+        if not self._traits.passes_keywords:
+            mask = mask.view_as(mask)
+            mask.ringlet_shards = shards
+        changes = {"position_ids": positions, "attention_mask": mask, "ringlet_shards": shards}
+        if "logits_to_keep" in self._signatures.of(self._decoder):
+            changes["logits_to_keep"] = 0  # Gemma 4 would drop the other tokens half way.
+        return changes
 
     def _check(self, given: dict[str, Any], cached: int) -> None:
         is_causal = given.get("is_causal")
@@ -210,9 +232,7 @@ class Parallelism:
         return kind(documents=documents_of(positions.expand(len(tokens), -1).diff() == 1))
 
     def _shards_of(self, given: dict[str, Any], sharding: Sharding) -> dict[str, Any]:
-        (name, tokens), positions = tokens_of(given), given.get("position_ids")
-        if positions is None:
-            positions = torch.arange(sharding.length, device=tokens.device)[None]
+        (name, tokens), positions = tokens_of(given), given["position_ids"]
         self._highest.note(positions)
         shards = split_others(given, self._signatures.of(self._decoder), sharding)
         shards["position_ids"] = sharding.split(positions, positions.dim() - 1)
@@ -265,13 +285,14 @@ class Parallelism:
             return shards.sharding.gather(rows, 1).flatten(0, 1)
 
         first, *rest = output if isinstance(output, tuple) else output.values()
-        first = first * shards.verdict
+        first, pooled = first * shards.verdict, [rest.pop(0)] if self._pooler else []
         if shards.last_tokens and not (rest[1:] or self._is_watched()):
             first = _last_tokens(first, shards.sharding, shards.last_tokens)
         elif "ringlet_labels" not in given:
             first = gather(first)
         values = [
             first,
+            *pooled,
             *(x if isinstance(x, Cache) else tree_map_only(Tensor, gather, x) for x in rest),
         ]
         if isinstance(output, tuple):

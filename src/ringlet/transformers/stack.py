@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..common.errors import UnsupportedError
+from .numbering import Numbering, in_order
 from .visibility import FAMILIES
 
 # These only put images' features in place of some tokens, and then call their language model. No
@@ -19,6 +20,8 @@ class Traits(NamedTuple):
     is_causal: bool = True
     has_cache: bool = True
     reads_documents: bool = True  # from `position_ids` that start again
+    passes_keywords: bool = True  # down to attention
+    numbering: Numbering = in_order
     head_takes_shards: bool = True  # given shifted labels and their count
     why_no_sharded_cache: str | None = None
     why_no_training: str | None = None
@@ -26,7 +29,13 @@ class Traits(NamedTuple):
 
 def stack_of(model: Any) -> Any:
     base = model.base_model
-    return base.language_model if base.config.model_type in _WITH_IMAGES else base
+    if takes_images(model):
+        return base.language_model
+    return base.decoder if base.config.model_type == "opt" else base  # Its head calls that.
+
+
+def takes_images(model: Any) -> bool:
+    return model.base_model.config.model_type in _WITH_IMAGES
 
 
 def is_known(model: Any) -> bool:
@@ -56,6 +65,8 @@ def _why_not(model: Any) -> str | None:
     ):
         return "its layers are called by code that isn't transformers' own"
     config = stack.config
+    if type(stack).__name__.endswith("DecoderWrapper"):
+        return "it is the decoder of an encoder-decoder model"
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         return "it has cross-attention"
     if config.get_text_config() is not config or model.main_input_name != "input_ids":

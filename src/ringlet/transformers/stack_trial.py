@@ -11,6 +11,7 @@ Each layer's mask is a function of positions, which is asked about ones far beyo
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,15 +25,18 @@ from transformers.cache_utils import DynamicCache
 from transformers.masking_utils import AttentionMaskInterface
 from transformers.modeling_utils import AttentionInterface
 
-from ..common.errors import one_line
+from ..common.errors import UnsupportedError, one_line
 from .arguments import name_of_cache
 from .attention import refuse_what_would_be_dropped
-from .stack import Traits, cannot_shard, stack_of
+from .numbering import Numbering, numberings_for
+from .pooler import pooler_of
+from .stack import Traits, cannot_shard, stack_of, takes_images
 from .trial import Differs
 
 _NAME = "ringlet_trial"
 _TOKENS, _SHARD = 17, [2, 3, 4, 5, 11, 12, 13]  # Few models have either count as another size.
 _FAR = 2**20 + 5
+_READS_ITS_MASK = "its layers compute with their mask, outside transformers' attention interface"
 
 
 class _Mask:
@@ -43,22 +47,34 @@ class _Mask:
     def __init__(self, **request: Any) -> None:
         self.sees, self.padding = request["mask_function"], request["attention_mask"]
 
+    def __getitem__(self, index: Any) -> "_Mask":
+        if not all(x in (slice(None), slice(0, None)) for x in index):
+            raise Differs(_READS_ITS_MASK)
+        return self
+
+
+class _Called(Exception):
+    pass
+
 
 class _Call(NamedTuple):
     qkv: list[Tensor]  # [batch, heads, tokens, size]
     mask: Any
     window: int | None
+    has_keywords: bool
+
+
+_calls: contextvars.ContextVar[list[_Call]] = contextvars.ContextVar("calls")
 
 
 def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if (calls := options.get("ringlet_calls")) is None:
-        raise Differs(f"its {type(module).__name__} isn't passed the forward's keywords")
     if not q.shape[2] == k.shape[2] == v.shape[2]:
         raise Differs(f"its {type(module).__name__} has other keys than its tokens'")
     refuse_what_would_be_dropped(module, options, sharded=True)
-    calls.append(_Call([q, k, v], attention_mask, options.get("sliding_window")))
+    window, has_keywords = options.get("sliding_window"), _NAME in options
+    _calls.get([]).append(_Call([q, k, v], attention_mask, window, has_keywords))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     return (v * (1 + (q[..., :1] + k[..., :1]).tanh() / 2)).transpose(1, 2).contiguous(), None
 
@@ -77,6 +93,13 @@ def try_stack(model: Any) -> Traits:
     except Differs as how:
         raise cannot_shard(model, str(how)) from None
     except Exception as error:  # Each model has its own way to need the whole sequence.
+        if "'_Mask'" in str(error):
+            raise cannot_shard(model, _READS_ITS_MASK) from error
+        if any(x.is_meta for x in model.parameters()):
+            raise UnsupportedError(
+                f"model is a {type(model).__name__}, which has to be tried on a few tokens, but "
+                "its weights are on the meta device. Load them on every rank first."
+            ) from error
         raise cannot_shard(model, f"its trial on a shard raised {one_line(error)!r}") from error
 
 
@@ -120,42 +143,59 @@ class _Trial:
         self._tolerance = 1e-3 if is_exact else 0.1
 
     def traits(self) -> Traits:
-        padding = torch.ones_like(self._ids)
+        self._check_it_is_called()
+        ids, padding = self._ids.clone(), torch.ones_like(self._ids)
         padding[0, :3] = 0
-        output, calls = self._run(self._ids, attention_mask=padding)
+        if type(pad := getattr(self._stack.config, "pad_token_id", None)) is int:
+            ids[1, 7] = ids[0, :3] = pad % self._stack.get_input_embeddings().num_embeddings
+        output, calls = self._run(ids, attention_mask=padding)
         if not calls:
             raise Differs("it doesn't use transformers' attention interface")
         is_causal = self._check_masks(calls, padding)
-        self._check_shard(output, calls)
+        numbering = self._numbering(ids, padding, output, calls)
         self._check_gradient()
         has_cache = is_causal and bool(getattr(self._stack.config, "use_cache", None) is not None)
         return Traits(
             is_causal=is_causal,
             has_cache=has_cache,
-            reads_documents=is_causal and self._reads_documents(),
+            reads_documents=self._reads_documents(),
+            passes_keywords=all(x.has_keywords for x in calls),
+            numbering=numbering,
             head_takes_shards=is_causal and self._head_takes_shards(),
             why_no_sharded_cache=self._why_no_sharded_cache() if has_cache else "it has none",
             why_no_training=self._why_no_training(),
         )
 
-    def _run(self, ids: Tensor | None, **given: Any) -> tuple[Any, list[_Call]]:
-        calls: list[_Call] = []
-        return self._stack(
-            input_ids=ids, **{"use_cache": False} | given, ringlet_calls=calls
-        ), calls
+    def _run(self, ids: Tensor, **given: Any) -> tuple[Any, list[_Call]]:
+        before = _calls.set([])
+        try:
+            output = self._stack(input_ids=ids, **{"use_cache": False, _NAME: True} | given)
+            return output, _calls.get()
+        finally:
+            _calls.reset(before)
+
+    def _check_it_is_called(self) -> None:
+        """Our hooks go on the stack, and some heads reach past it."""
+
+        def stop(*_: Any) -> None:
+            raise _Called
+
+        if self._stack is self._model and self._model.get_output_embeddings() is not None:
+            raise Differs("its head isn't apart from its layers")
+        with contextlib.suppress(_Called), self._stack.register_forward_pre_hook(stop):
+            self._model(input_ids=self._ids)
+            raise Differs(f"its head doesn't call its {type(self._stack).__name__}")
 
     def _check_masks(self, calls: list[_Call], padding: Tensor) -> bool:
         """Whether they are causal. Each must be the padding and the band that its layer names."""
         kinds = set()
-        for _, mask, window in calls:
+        for _, mask, window, _ in calls:
             if not isinstance(mask, _Mask) or mask.padding is None:
                 raise Differs("a layer gets a mask that wasn't made by transformers' functions")
             reach = window or _FAR + 1
             near = torch.tensor([0, 1, 2, *(window + n for n in (-1, 0, 1) if window), _FAR])
             offsets = torch.cat([near, -near]).to(self._device)
-            queries = torch.tensor([_FAR + 1, 2 * _FAR - 10, 3 * _FAR], device=self._device)[
-                :, None
-            ]
+            queries = offsets.new_tensor([[_FAR + 1], [2 * _FAR - 10], [3 * _FAR]])
             sees = mask.sees(0, 0, queries, queries + offsets).expand(len(queries), len(offsets))
             band = offsets.abs() < reach
             kinds.add(is_causal := not sees[0, 1])
@@ -166,27 +206,34 @@ class _Trial:
             raise Differs("only some of its layers are causal")
         return kinds.pop()
 
-    def _check_shard(self, whole: Any, calls: list[_Call]) -> None:
-        """As a parallel forward would call it"""
-        given = {"attention_mask": self._ids.new_empty((0, 0, 0, 0))}
+    def _numbering(self, ids: Tensor, padding: Tensor, whole: Any, calls: list[_Call]) -> Numbering:
+        """The one with which a shard gives what its tokens gave among all the others."""
+        for numbering in numberings_for(self._stack.config):
+            positions = numbering(ids, padding, 0, self._stack.config).clamp(min=0)
+            output, own = self._run_shard(ids[:, _SHARD], positions[:, _SHARD])
+            pairs = [(output[0], whole[0])]
+            for found, expected in zip(own, calls, strict=True):
+                pairs += zip(_by_token(found.qkv), _by_token(expected.qkv), strict=True)
+            # The shard's first token may be padding, which a layer may leave out.
+            if all(self._is_close(a[:, 1:], b[:, _SHARD[1:]]) for a, b in pairs):
+                return numbering
+        raise Differs("a token's result depends on more than its own id and position")
+
+    def _run_shard(self, ids: Tensor, positions: Tensor) -> tuple[Any, list[_Call]]:
+        """As a parallel forward would"""
+        mask = ids.new_empty((0, 0, 0, 0))
         with _RefusingPositions(len(_SHARD)):
-            output, own = self._run(
-                self._ids[:, _SHARD], position_ids=self._positions[:, _SHARD], **given
-            )
-        for name, x in output.items():
+            output, calls = self._run(ids, position_ids=positions, attention_mask=mask)
+        if not all(x.has_keywords or x.mask is mask for x in calls):
+            raise Differs("its attention is passed neither the forward's keywords nor its mask")
+        results, pooler = dict(output), pooler_of(self._stack)
+        if pooler and not pooler(output[0]).equal(results.pop(list(results)[1])):
+            raise Differs("its pooler isn't given the last hidden states")
+        for name, x in results.items():
             for each in filter(torch.is_tensor, tree_leaves(x)):
                 if each.shape[:-1] not in ((2, len(_SHARD)), (2 * len(_SHARD),)):
                     raise Differs(f"its {name} isn't one for each token")
-        pairs = [(output[0], whole[0])]
-        for found, expected in zip(own, calls, strict=True):
-            pairs += [
-                (a.transpose(1, 2), b.transpose(1, 2))
-                for a, b in zip(*(found.qkv, expected.qkv), strict=True)
-            ]
-        for found, expected in pairs:
-            # The shard's first token may be padding, which a layer may leave out.
-            if not self._is_close(found[:, 1:], expected[:, _SHARD[1:]]):
-                raise Differs("a token's result depends on more than its own id and position")
+        return output, calls
 
     def _is_close(self, found: Tensor, expected: Tensor) -> bool:
         """In 16 bits, rounding may send a few tokens to other experts."""
@@ -196,11 +243,12 @@ class _Trial:
         return bool(worst <= self._tolerance)
 
     def _check_gradient(self) -> None:
-        with torch.enable_grad():
-            embeddings = self._stack.get_input_embeddings()(self._ids).detach().requires_grad_()
-            hidden = self._run(None, inputs_embeds=embeddings)[0][0]
+        words = self._stack.get_input_embeddings()
+        probe = torch.zeros_like(words(self._ids), requires_grad=True)
+        with torch.enable_grad(), words.register_forward_hook(lambda *x: x[-1] + probe):
+            hidden = self._run(self._ids)[0][0]
             weights = torch.arange(hidden.shape[2], device=hidden.device).cos()
-            [gradient] = torch.autograd.grad((hidden[0, 9] * weights).sum(), embeddings)
+            [gradient] = torch.autograd.grad((hidden[0, 9] * weights).sum(), probe)
         gradient[0, 9] = 0
         if gradient.any():
             raise Differs("something other than attention mixes its tokens")
@@ -218,10 +266,11 @@ class _Trial:
         if self._model.get_output_embeddings() is None or not self._model.can_generate():
             return False
 
-        def cut(module: nn.Module, args: Any, output: Any) -> Any:
+        def cut(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+            del kwargs[_NAME]  # It raises unless the head passes keywords down.
             return type(output)(**{**output, "last_hidden_state": output[0][:, _SHARD]})
 
-        given = {"input_ids": self._ids, "use_cache": False, "ringlet_calls": []}
+        given = {"input_ids": self._ids, "use_cache": False, _NAME: True}
         given |= {"attention_mask": torch.ones_like(self._ids)}
         labels = self._ids.roll(-1, 1)[:, _SHARD]
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
@@ -229,7 +278,7 @@ class _Trial:
             logits = whole.logits.float()
             own = F.cross_entropy(logits[:, :-1].flatten(0, 1), self._ids[:, 1:].flatten())
             expected = F.cross_entropy(logits[:, _SHARD].flatten(0, 1), labels.flatten()) / 2
-            undo.enter_context(self._stack.register_forward_hook(cut))
+            undo.enter_context(self._stack.register_forward_hook(cut, with_kwargs=True))
             counts = {"num_items_in_batch": 2 * labels.numel(), "shift_labels": labels}
             found = self._model(**given, labels=labels, **counts).loss
             # What the loss has beside the cross-entropy, as for a router, mustn't change.
@@ -237,14 +286,14 @@ class _Trial:
         return False
 
     def _why_no_sharded_cache(self) -> str | None:
-        if self._stack is not self._model.base_model:
+        if takes_images(self._model):
             return "it takes images"
         cache = DynamicCache(config=self._stack.config)
         reason = "its cache holds other tensors than each layer's keys and values"
         with contextlib.suppress(Exception):
             given = {name_of_cache(self._stack): cache, "use_cache": True}
             calls = self._run(self._ids[:, :1], **given)[1]
-            for layer, ((_, k, v), _, window) in zip(cache.layers, calls, strict=True):
+            for layer, ((_, k, v), _, window, _) in zip(cache.layers, calls, strict=True):
                 is_plain = k.equal(layer.keys) and v.equal(layer.values)
                 if not is_plain or getattr(layer, "sliding_window", None) != window:
                     return reason
@@ -258,6 +307,10 @@ class _Trial:
         if _draws(functools.partial(self._run, self._ids), self._device):
             return "it draws random numbers outside nn.Dropout. Set its dropout rates to 0"
         return None
+
+
+def _by_token(qkv: list[Tensor]) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in qkv]
 
 
 def _draws(run: Any, device: torch.device) -> bool:

@@ -16,10 +16,12 @@ _DEEPSTACK = "visual_pos_masks", "deepstack_visual_embeds"  # Qwen3-VL's
 
 
 def check_others(given: dict[str, Any], parameters: list[str], tokens: Tensor) -> None:
-    """A trial has covered no other tensor that the stack takes by name."""
+    """A trial has covered no other tensor that the stack takes by name, nor a further result."""
     check_length("token_type_ids", _token_types(given, parameters), tokens)
-    for name in set(parameters) - {*_HANDLED, *_DEEPSTACK, "token_type_ids", "cache_position"}:
-        if isinstance(given.get(name), Tensor):
+    untried = set(parameters) - {*_HANDLED, *_DEEPSTACK, "token_type_ids", "cache_position"}
+    for name, x in given.items():
+        asks_for_more = name.startswith("return_") and name != "return_dict" and x
+        if asks_for_more or (name in untried and isinstance(x, Tensor)):
             raise UnsupportedError(
                 f"{name} is given, and Ringlet doesn't know how to shard it. Leave it out, or call "
                 "ringlet.disable_parallelism(model) first."
