@@ -116,6 +116,18 @@ def test_kept_results_serve_dropout_the_lse_and_a_second_backward():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_a_kernel_with_torchs_own_gradients_is_not_repeated(layout):
+    def attend(*qkv):
+        flip = (lambda x: x.transpose(1, 2)) if layout == "bhsd" else (lambda x: x)
+        return flip(ringlet.attention(*map(flip, qkv), causal=True, layout=layout))
+
+    with torch.profiler.profile() as profile:
+        gradient = gradient_of(functools.partial(two_calls, attend=attend), WAYS["keeping"])
+    kernels = [x for x in profile.events() if x.name.endswith("flash_attention_for_cpu")]
+    assert len(kernels) == 2 and oracle.relative_error(gradient, expected_gradient()) < 1e-5
+
+
 def test_a_result_that_was_written_to_is_computed_again():
     def layer(x):
         return ringlet.attention(x, x, x, return_lse=True)[0].add_(1).sin()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 import ringlet
+from benchmarks import training as benchmark
 from ringlet import ContextParallelConfig as Config
 from tests.support import oracle
 from tests.support.cases import GPU
@@ -302,3 +303,11 @@ def test_sft_on_hopper_over_nccl(ranks, folders, config):
         losses = [[x["loss"] for x in each[:4]] for each in (logs, expected_logs)]
         assert losses[0] == pytest.approx(losses[1], rel=0.02)  # Both runs round to bf16.
         assert oracle.relative_error(weights - start, (expected - start).double()) < 0.05
+
+
+def test_the_benchmark_runs_on_the_fake_process_group(capsys, monkeypatch):
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "vocab_size": 64}
+    monkeypatch.setattr(benchmark, "LLAMA", benchmark.LLAMA | small)
+    benchmark.main(["--tokens=64", "--layers=2", "--ranks=4", "--rounds=1"])
+    names = [line[:34].strip() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert names[:3] == ["Ringlet, one device", "sdpa", "Ringlet, ring 1 x Ulysses 4"]

@@ -21,6 +21,7 @@ from . import custom_ops, transforms
 from .arguments import Settings, as_inputs, autocast, parse_options, split_mask
 from .autograd import EagerAttention
 from .custom_ops import is_traced
+from .kept import current
 from .prepared import find_prepared_call, forget_prepared_calls, prepare
 
 if TYPE_CHECKING:
@@ -146,13 +147,15 @@ def run(given: Inputs, settings: tuple[Any, ...], sharding: Any = None) -> tuple
         except Exception as error:
             _tell_peers(sharding, error)
             raise
+        # torch's own formula for a kernel's gradients couldn't reuse a result.
+        keeps = plan and plan.options.requires_grad and current.kept is not None
         if plan and is_heads_first:
-            if launch := plan.heads_first_launcher:
+            if (launch := plan.heads_first_launcher) and not keeps:
                 return launch(inputs[0], inputs[1], inputs[2]), None
             inputs = inputs.transposed()
         if plan is None:
             out, lse = custom_ops.attend(inputs, prepared.options)
-        elif plan.needs_autograd_function:
+        elif plan.needs_autograd_function or keeps:
             out, lse = EagerAttention.apply(plan, *inputs)
         else:
             out, lse = executor.forward(plan, inputs)
