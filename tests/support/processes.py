@@ -14,20 +14,11 @@ import torch.distributed as dist
 
 from tests.support.interpreter import trim_interpreter
 
-# Ringlet isn't among them, so that a script which forgets to import a part of it still fails.
-_IMPORTS = [
-    "diffusers.pipelines.flux.pipeline_flux",
-    "peft",
-    "pytest",
-    "torch._inductor.compile_fx",
-    "torch.distributed.run",
-]
-
 
 def preloaded():
     """A fork spares each process the imports, but mustn't follow any use of CUDA."""
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(_IMPORTS)
+    context.set_forkserver_preload(["tests.support.preload"])
     return context
 
 

@@ -1,6 +1,7 @@
 """Short runs of the stock trainers, on the ranks of a pool."""
 
 import contextlib
+import gc
 import os
 import random
 import warnings
@@ -86,6 +87,7 @@ class Run:
         import datasets
         import peft
 
+        gc.freeze()  # accelerate collects several times in a run, and would visit all of TRL.
         train, held_out = (datasets.Dataset.from_list(self.rows(n)) for n in (13, 5))
         if self.is_iterable:
             train, held_out = train.to_iterable_dataset(), held_out.to_iterable_dataset()

@@ -23,7 +23,6 @@ SAMPLE = {
     "opt": "matches",  # positions that skip padding
     "roberta": "matches",  # positions from the pad token
     "stablelm": "matches",  # layers that pass no keywords on
-    "falcon": "matches",  # and a head that doesn't
     "deepseek_v3": "matches",  # latent attention, and experts
     "gemma4_text": "matches",  # layers that share keys
     "modernbert": "matches",  # a window on both sides
@@ -43,7 +42,7 @@ def test_a_sample_of_the_sweep(ranks, family):
 
 def tiny(family, head=transformers.AutoModelForCausalLM, **settings):
     shape = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    shape |= {"num_key_value_heads": 2} if family == "stablelm" else {}
+    shape |= {"num_key_value_heads": 2} if family in ("stablelm", "starcoder2") else {}
     shape |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **shape | settings)
@@ -188,8 +187,10 @@ def test_a_layer_that_mixes_or_numbers_tokens_is_refused_and_left_alone(mix):
     assert all(x.training and not x._forward_hooks for x in model.modules())
 
 
-def test_alibi_is_refused_in_a_family_that_is_served_without_it():
-    ringlet.enable_parallelism(tiny("falcon"), Config())
+def test_falcon_whose_head_passes_no_keywords_is_served_unless_it_has_alibi(ranks):
+    if not hasattr(transformers.models.falcon.modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip("this version's Falcon has its own attention")
+    assert ranks(2).run(sweep.judge, "falcon")[0][0] == "matches"
     with pytest.raises(ringlet.UnsupportedError, match="can't shard"):
         ringlet.enable_parallelism(tiny("falcon", alibi=True), Config())
 
@@ -245,11 +246,11 @@ def test_a_cache_a_dense_mask_and_the_compiler(ranks, family):
 
 def misuse():
     ids = batch("plain")[0]["input_ids"]
-    ringlet.enable_parallelism(model := tiny("opt", dropout=0.1).train(), Config(2))
+    ringlet.enable_parallelism(model := tiny("starcoder2", residual_dropout=0.1).train(), Config(2))
     with pytest.raises(ringlet.UnsupportedError, match="Set its dropout rates to 0"):
         model(ids)
     losses = [model.eval()(ids, labels=ids).loss]
-    ringlet.enable_parallelism(model := tiny("opt", dropout=0.0).train(), Config(2))
+    ringlet.enable_parallelism(model := tiny("starcoder2").train(), Config(2))
     losses.append(model(ids, labels=ids).loss)
 
     ringlet.enable_parallelism(model := tiny("bert", transformers.AutoModel), Config(2))
@@ -264,7 +265,7 @@ def misuse():
 
 def test_what_no_trial_covers_is_refused_and_the_advice_works(ranks):
     ids = batch("plain")[0]["input_ids"]
-    loss = tiny("opt")(ids, labels=ids).loss.item()
+    loss = tiny("starcoder2")(ids, labels=ids).loss.item()
     expected = tiny("bert", transformers.AutoModel)(ids, token_type_ids=ids % 2)[0]
     for losses, hidden in ranks(2).run(misuse):
         assert losses == pytest.approx([loss] * 2, abs=1e-5)

@@ -25,6 +25,7 @@ IGNORED = -100  # a label that doesn't count
 # A keyword of the model. Given the labels of a loss that is computed outside it, it returns its
 # logits as a `ShardOfLogits`.
 LOSS_OUTSIDE = "ringlet_loss_outside"
+_SUMS = "num_correct_tokens", "entropy_sum", "num_valid_tokens"  # over a shard's tokens
 
 
 class ShardOfLogits(NamedTuple):
@@ -63,21 +64,31 @@ class Head:
         finally:
             self._returns_logits = before
 
-    def _is_trls(self) -> bool:
+    @property
+    def is_trls(self) -> bool:
+        return self._is_trls_fused() or self._is_trls_chunked()
+
+    def _is_trls_fused(self) -> bool:
         """TRL's forward is the stock one, unless it is given `fused_lm_head`."""
         return home_of(forward_of(self._inner)) == "trl.trainer.utils."
+
+    def _is_trls_chunked(self) -> bool:
+        """That of an older TRL's `SFTTrainer`. Given labels, it returns `_SUMS` and no logits."""
+        return home_of(forward_of(self._inner)) == "trl.trainer.sft_trainer."
 
     def _is_stock(self) -> bool:
         """Others, such as Liger's, may shift the labels themselves."""
         home = home_of(forward_of(self._inner))
-        return home.startswith("transformers.models.") or self._is_trls()
+        return home.startswith("transformers.models.") or self._is_trls_fused()
 
     def _takes_a_shard(self, given: dict[str, Any], is_loss_outside: bool) -> bool:
         if self._model is not self._inner and self._model.active_peft_config.is_prompt_learning:
             return False  # PEFT is about to put tokens and labels in front.
         if given.get("fused_lm_head"):
             is_plain = given.get("support_ids") is given.get("score_ids") is None
-            return self._is_trls() and is_plain and given.get("labels") is not None
+            return self._is_trls_fused() and is_plain and given.get("labels") is not None
+        if self._is_trls_chunked():
+            return given.get("labels") is not None
         kept = given.get("logits_to_keep", 0)
         if self._returns_logits or isinstance(kept, Tensor) or kept or not self._is_stock():
             return False
@@ -108,7 +119,8 @@ class Head:
             return (), given
         items = given.get("num_items_in_batch")
         if items is None:  # TRL's head gives 0 for a batch without labels, and the stock one NaN.
-            items = (labels != ignored).sum().clamp(min=int(bool(given.get("fused_lm_head"))))
+            least = given.get("fused_lm_head") or self._is_trls_chunked()
+            items = (labels != ignored).sum().clamp(min=int(bool(least)))
         # So the ranks' losses average to the whole one, however the labels fall among them.
         given["num_items_in_batch"] = items / self._mesh.size
         return (), given | {"labels": split.labels, "shift_labels": split.labels}
@@ -124,7 +136,8 @@ class Head:
         # The logits are a shard's, which would be mistaken for the whole.
         if isinstance(output, tuple):
             return (loss, *(None if getattr(x, "ndim", 0) == 3 else x for x in output[1:]))
-        return type(output)(**{**output, "loss": loss, "logits": None})
+        sums = {x: _of_each_rank(output[x], self._mesh).sum() for x in _SUMS if x in output}
+        return type(output)(**{**output, **sums, "loss": loss, "logits": None})
 
     def _whole(self, x: Tensor, split: "_Split") -> Tensor:
         """TRL's head returns losses, and figures for each token that has one after it."""
@@ -142,4 +155,8 @@ class _Split:
 
 
 def mean_over_ranks(loss: Tensor, mesh: Mesh) -> Tensor:
-    return Sharding(mesh, mesh.size).gather(loss[None], 0).mean()
+    return _of_each_rank(loss, mesh).mean()
+
+
+def _of_each_rank(x: Tensor, mesh: Mesh) -> Tensor:
+    return Sharding(mesh, mesh.size).gather(x[None], 0)

@@ -273,14 +273,16 @@ class _Trial:
         given = {"input_ids": self._ids, "use_cache": False, _NAME: True}
         given |= {"attention_mask": torch.ones_like(self._ids)}
         labels = self._ids.roll(-1, 1)[:, _SHARD]
+        # `Head` judges a forward that someone has put in the place of this one.
+        forward = functools.partial(type(self._model).forward, self._model)
         with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
-            whole = self._model(**given, labels=self._ids)
+            whole = forward(**given, labels=self._ids)
             logits = whole.logits.float()
             own = F.cross_entropy(logits[:, :-1].flatten(0, 1), self._ids[:, 1:].flatten())
             expected = F.cross_entropy(logits[:, _SHARD].flatten(0, 1), labels.flatten()) / 2
             undo.enter_context(self._stack.register_forward_hook(cut, with_kwargs=True))
             counts = {"num_items_in_batch": 2 * labels.numel(), "shift_labels": labels}
-            found = self._model(**given, labels=labels, **counts).loss
+            found = forward(**given, labels=labels, **counts).loss
             # What the loss has beside the cross-entropy, as for a router, mustn't change.
             return bool((found - (whole.loss - own) - expected).abs() < self._tolerance**1.5 * own)
         return False

@@ -17,7 +17,7 @@ from ...parallel.mesh import Mesh, mesh_for
 from .. import models
 from .accelerator import count_groups
 from .overrides import Overrides
-from .refusals import check_trainer, has_stock_loss
+from .refusals import check_trainer, why_logits_are_read
 from .steps import Steps
 
 _SHARE_OF_MEMORY = 1 / 8  # that attention's results may take, so that checkpointing reuses them
@@ -35,11 +35,12 @@ def enable_parallelism(trainer: Any, config: ParallelConfig, plan: Any = None) -
     trainer._ringlet_overrides = overrides = Overrides()
     if mesh.size > 1:
         count_groups(trainer, mesh, overrides)
-    Steps(trainer, mesh, parallelism.head).install(overrides)
-    if mesh.size > 1 and parallelism.head and not has_stock_loss(trainer):
+    reason = parallelism.head and why_logits_are_read(trainer, parallelism.head)
+    Steps(trainer, mesh, parallelism.head, reads_logits=bool(reason)).install(overrides)
+    if mesh.size > 1 and reason:
         warnings.warn(
-            f"This {type(trainer).__name__} has a loss of your own, which may read the logits. So "
-            "every rank computes those of the whole sequence, which takes more memory.",
+            f"This {type(trainer).__name__} {reason}. So every rank computes the logits of the "
+            "whole sequence, which takes more memory.",
             stacklevel=1,
         )
 

@@ -7,6 +7,7 @@ from torch.utils.data import IterableDataset
 
 from ...common.errors import UnsupportedError
 from ...parallel.config import ParallelConfig, unwrap
+from ..head import Head
 
 _SERVED = {
     "transformers.trainer.Trainer",
@@ -38,9 +39,12 @@ def check_trainer(trainer: Any, config: ParallelConfig) -> int:
     return world // size
 
 
-def has_stock_loss(trainer: Any) -> bool:
-    """Whether only the library's own code sees what the model returns."""
-    return trainer.compute_loss_func is None and not _overridden(type(trainer), _STEPS)
+def why_logits_are_read(trainer: Any, head: Head) -> str | None:
+    if trainer.compute_loss_func is not None or _overridden(type(trainer), _STEPS):
+        return "has a loss of your own, which may read the logits"
+    if not head.is_trls and any(x.__module__.startswith("trl.") for x in type(trainer).__mro__):
+        return "doesn't use TRL's fused head, which newer versions of TRL have"
+    return None
 
 
 def _overridden(kind: type, methods: tuple[str, ...]) -> list[str]:

@@ -11,14 +11,14 @@ from ...parallel.generators import follow_first_rank
 from ...parallel.mesh import Mesh
 from ..head import IGNORED, LOSS_OUTSIDE, Head, ShardOfLogits, mean_over_ranks
 from .overrides import Counting, Overrides
-from .refusals import has_stock_loss
 
 Method = Callable[..., Any]
 
 
 class Steps:
-    def __init__(self, trainer: Any, mesh: Mesh, head: Head | None) -> None:
+    def __init__(self, trainer: Any, mesh: Mesh, head: Head | None, reads_logits: bool) -> None:
         self._trainer, self._mesh, self._head = trainer, mesh, head
+        self._reads_logits = reads_logits
 
     def install(self, overrides: Overrides) -> None:
         overrides.wrap(self._trainer, "training_step", self._train)
@@ -62,7 +62,7 @@ class Steps:
             if mesh.size > 1:
                 place = {"num_processes": mesh.branches.size, "process_index": mesh.branches.rank}
                 overrides.set(trainer, "accelerator", Counting(trainer.accelerator, **place))
-            if self._head and (needs_logits or not has_stock_loss(trainer)):
+            if self._head and (needs_logits or self._reads_logits):
                 undo.enter_context(self._head.returning_logits())
             elif self._head and trainer.label_smoother is not None and "labels" in inputs:
                 inputs = {**inputs, LOSS_OUTSIDE: inputs["labels"]}
