@@ -1,6 +1,7 @@
 """A parallel trainer's run equals one with a single device in each group's place."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -266,6 +267,9 @@ def refusals(folder):
         for kind in (transformers.Seq2SeqTrainer, trl.RewardTrainer):
             trainer.__class__ = type("Own", (kind,), {})
             refuses(trainer, f"This Own can't .* and not {kind.__name__}")
+        trainer.__class__ = trl.SFTTrainer
+        with mock.patch.object(trl, "__version__", "1.8.0"):
+            refuses(trainer, "version is 1.8.0. Upgrade it")
         trainer.__class__ = transformers.Trainer
         refuses(trainer, "is 3 ranks, but the trainer has 2", Config(3), ValueError)
         refuses(trainer, "cfg_degree is 2", ringlet.ParallelConfig(cfg_degree=2))

@@ -1,8 +1,10 @@
 """The trainers and the settings that we can't serve. Nothing here communicates."""
 
+import sys
 from typing import Any
 
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 from torch.utils.data import IterableDataset
 
 from ...common.errors import UnsupportedError
@@ -15,6 +17,7 @@ _SERVED = {
     "trl.trainer.sft_trainer.SFTTrainer",
     "trl.trainer.dpo_trainer.DPOTrainer",
 }
+_OLDEST_TRL = "1.14"  # An earlier head takes another path on a shard that has no label.
 _LIBRARIES = ("transformers.", "trl.")
 _STEPS = ("compute_loss", "_compute_loss", "training_step", "prediction_step")
 
@@ -42,9 +45,13 @@ def check_trainer(trainer: Any, config: ParallelConfig) -> int:
 def why_logits_are_read(trainer: Any, head: Head) -> str | None:
     if trainer.compute_loss_func is not None or _overridden(type(trainer), _STEPS):
         return "has a loss of your own, which may read the logits"
-    if not head.is_trls and any(x.__module__.startswith("trl.") for x in type(trainer).__mro__):
+    if _is_trls(type(trainer)) and not head.is_trls:
         return "doesn't use TRL's fused head, which newer versions of TRL have"
     return None
+
+
+def _is_trls(kind: type) -> bool:
+    return any(x.__module__.startswith("trl.") for x in kind.__mro__)
 
 
 def _overridden(kind: type, methods: tuple[str, ...]) -> list[str]:
@@ -60,6 +67,8 @@ def _why_not_class(kind: type) -> str | None:
                 f"Ringlet serves Trainer, SFTTrainer and DPOTrainer, and not {base.__name__}. Use "
                 "one of those, or train without context parallelism."
             )
+    if _is_trls(kind) and TorchVersion(version := sys.modules["trl"].__version__) < _OLDEST_TRL:
+        return f"TRL's version is {version}. Upgrade it to {_OLDEST_TRL} or newer."
     return None
 
 
