@@ -11,6 +11,8 @@ from torch import nn
 
 import ringlet
 from ringlet import ContextParallelConfig as Config
+from ringlet.transformers import numbering
+from ringlet.transformers.stack_trial import try_stack
 from tests.support import oracle
 from tests.support.decoders import batch, step
 from tests.support.vision_language import FAMILIES, picture_batch, with_vision
@@ -170,15 +172,18 @@ class Mixing(nn.Module):
 MIXES = {
     "a shift": lambda x: x.roll(1, 1),
     "a faint mean": lambda x: 1e-6 * x.mean(1, keepdim=True),
-    "a mean without a gradient": lambda x: 100 * x.detach().mean(1, keepdim=True),
+    "a mean without a gradient": lambda x: x.detach().mean(1, keepdim=True),
+    "a scale by the length": lambda x: x * 10 * x.shape[1],
     "positions that count only later": lambda x: x * (torch.arange(x.shape[1])[:, None] // 8192),
 }
 
 
 @pytest.mark.parametrize("mix", MIXES)
-def test_a_layer_that_mixes_or_numbers_tokens_is_refused_and_left_alone(mix):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_that_mixes_or_numbers_tokens_is_refused_and_left_alone(mix, dtype):
     model = phi3().train()
     model.model.layers[1].mlp = Mixing(model.model.layers[1].mlp, MIXES[mix])
+    model.to(dtype)
     weights, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with pytest.raises(ringlet.UnsupportedError, match="Phi3ForCausalLM, which Ringlet can't"):
         ringlet.enable_parallelism(model, Config())
@@ -205,6 +210,12 @@ def test_the_trial_approves_in_16_bits(dtype):
     model = phi3().to(dtype)
     ringlet.enable_parallelism(model, ringlet.ParallelConfig(Config(), shard_kv_cache=True))
     assert model._ringlet_parallelism.head is not None
+
+
+def test_positions_that_matter_little_are_still_told_apart_in_16_bits():
+    model = tiny("opt")
+    model.model.decoder.embed_positions.weight.data *= 0.02
+    assert try_stack(model.bfloat16()).numbering is numbering.without_padding
 
 
 def steps_of_long_rope(config=None):
