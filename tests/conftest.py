@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads spin, on cores that other workers need.
@@ -76,9 +77,24 @@ def ranks():
             pools[size, device] = Ranks(size, device)
         return pools[size, device]
 
+    def close_all():
+        for started in pools.values():
+            if not started.closed:
+                started.close()
+
+    pool.close_all = close_all
     yield pool
-    for started in pools.values():
-        started.close()
+    close_all()
+
+
+@pytest.fixture
+def much_memory(ranks, tmp_path_factory):
+    """For a pretrained model on every rank. Two such tests at once wouldn't fit in 24 GB."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "much-memory.lock"):
+        ranks.close_all()
+        yield
+        ranks.close_all()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

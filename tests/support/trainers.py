@@ -87,6 +87,7 @@ class Run:
         import datasets
         import peft
 
+        gc.collect()
         gc.freeze()  # accelerate collects several times in a run, and would visit all of TRL.
         train, held_out = (datasets.Dataset.from_list(self.rows(n)) for n in (13, 5))
         if self.is_iterable:

@@ -111,7 +111,7 @@ def continue_the_manual(config=None):
     return output.sequences, sum(x.untyped_storage().nbytes() for x in held)
 
 
-def test_pretrained_smollm2_from_a_share_of_the_cache(ranks):
+def test_pretrained_smollm2_from_a_share_of_the_cache(ranks, much_memory):
     expected, whole = continue_the_manual()
     for tokens, held in ranks(4).run(continue_the_manual, Config(2, 2)):
         assert tokens.equal(expected) and held <= 0.3 * whole

@@ -82,7 +82,7 @@ def parallel_smollm_step(given, real, config, expected_gradients):
     return logits, loss, oracle.relative_error(gradients.div_(dist.get_world_size()), expected)
 
 
-def test_pretrained_smollm2_on_real_text(ranks):
+def test_pretrained_smollm2_on_real_text(ranks, much_memory):
     logits, loss, gradients = step(smollm(), *real_text())
     assert loss < 5  # It knows English.
     with tempfile.NamedTemporaryFile() as file:

@@ -123,7 +123,7 @@ class OnSmolLM2(Run):
         return [{"text": text} for text in list(topics.values())[: count // 4]]
 
 
-def test_pretrained_smollm2_on_real_text(ranks, folders):
+def test_pretrained_smollm2_on_real_text(ranks, folders, much_memory):
     arguments = {"max_length": 24, "max_steps": 2, "gradient_accumulation_steps": 1}
     arguments |= {"per_device_train_batch_size": 1, **NO_CHECKPOINTS}
     run = OnSmolLM2("SFTTrainer", arguments=arguments, has_lora=True)
