@@ -141,3 +141,8 @@ _gather.register_autograd(
     lambda ctx, gradient: (_gather_backward(gradient, *ctx.sharding), None, None, None),
     setup_context=_remember,
 )
+
+
+def stack_over_ranks(x: Tensor, mesh: Mesh) -> Tensor:
+    """Every rank's `x`, along a new first dimension. It is differentiable, as `gather` is."""
+    return Sharding(mesh, mesh.size).gather(x[None], 0)

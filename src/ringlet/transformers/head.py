@@ -17,7 +17,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ..attachments.known import forward_of, home_of
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import Mesh
-from ..parallel.sharding import Sharding
+from ..parallel.sharding import Sharding, stack_over_ranks
 from .arguments import Signatures, check_length, tokens_of
 from .hook_order import InnermostHooks
 
@@ -136,7 +136,7 @@ class Head:
         # The logits are a shard's, which would be mistaken for the whole.
         if isinstance(output, tuple):
             return (loss, *(None if getattr(x, "ndim", 0) == 3 else x for x in output[1:]))
-        sums = {x: _of_each_rank(output[x], self._mesh).sum() for x in _SUMS if x in output}
+        sums = {x: stack_over_ranks(output[x], self._mesh).sum() for x in _SUMS if x in output}
         return type(output)(**{**output, **sums, "loss": loss, "logits": None})
 
     def _whole(self, x: Tensor, split: "_Split") -> Tensor:
@@ -155,8 +155,4 @@ class _Split:
 
 
 def mean_over_ranks(loss: Tensor, mesh: Mesh) -> Tensor:
-    return _of_each_rank(loss, mesh).mean()
-
-
-def _of_each_rank(x: Tensor, mesh: Mesh) -> Tensor:
-    return Sharding(mesh, mesh.size).gather(x[None], 0)
+    return stack_over_ranks(loss, mesh).mean()

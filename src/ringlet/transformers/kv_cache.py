@@ -17,7 +17,7 @@ from ..dispatch.arguments import Settings
 from ..dispatch.calls import run
 from ..execution.inputs import Inputs
 from ..parallel.mesh import Mesh
-from ..parallel.sharding import Sharding
+from ..parallel.sharding import Sharding, stack_over_ranks
 
 _QUERIES_AT_A_TIME = 512  # Every rank's result for them is gathered, and a window has a mask.
 
@@ -59,7 +59,7 @@ class Step:
             q, first = new.q[:, :, rows], self.earlier + top
             found = self._attend_to_kept(q, first, before, key_mask, settings, window)
             share = _nothing_like(among_new) if found is None else found
-            shares = Sharding(self.mesh, self.mesh.size).gather(share[None], 0)
+            shares = stack_over_ranks(share, self.mesh)
             parts.append(_merged(torch.cat([shares, among_new[None]])))
         return torch.cat(parts, 2).to(out.dtype)
 

@@ -18,7 +18,7 @@ from ..attachments.watch import global_tables
 from ..common.errors import UnsupportedError
 from ..parallel.lockstep import Lockstep
 from ..parallel.mesh import Mesh
-from ..parallel.sharding import Sharding
+from ..parallel.sharding import Sharding, stack_over_ranks
 from . import kv_cache
 from .arguments import Signatures, cache_of, check_length, has_cache, name_of_cache, tokens_of
 from .attention import NAME, Shards
@@ -332,4 +332,4 @@ def _last_tokens(x: Tensor, sharding: Sharding, count: int) -> Tensor:
         places = sharding.positions - (sharding.length - count)
     own = places[places >= 0].to(x.device)  # Positions rise, so these are the shard's last.
     share = x.new_zeros(len(x), count, x.shape[2]).index_copy(1, own, x[:, x.shape[1] - len(own) :])
-    return Sharding(sharding._mesh, sharding._mesh.size).gather(share[None], 0).sum(0)
+    return stack_over_ranks(share, sharding._mesh).sum(0)

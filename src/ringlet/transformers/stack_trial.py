@@ -86,7 +86,7 @@ class _Trial:
         numbering = self._numbering(ids, padding, calls)
         self._check_shard(ids, self._numbered(numbering, ids, padding), output, calls)
         self._check_mixing()
-        has_cache = is_causal and bool(getattr(self._stack.config, "use_cache", None) is not None)
+        has_cache = is_causal and getattr(self._stack.config, "use_cache", None) is not None
         return Traits(
             is_causal=is_causal,
             has_cache=has_cache,
