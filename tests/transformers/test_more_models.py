@@ -14,6 +14,7 @@ from ringlet import ContextParallelConfig as Config
 from ringlet.transformers import numbering
 from ringlet.transformers.stack_trial import try_stack
 from tests.support import oracle
+from tests.support.cases import GPU
 from tests.support.decoders import batch, step
 from tests.support.vision_language import FAMILIES, picture_batch, with_vision
 from tests.support.watching import watching_attention
@@ -59,6 +60,28 @@ def assert_same_step(results, expected):
     for found in results:
         torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=2e-5)
     assert oracle.relative_error(sum(x[2] for x in results) / len(results), expected[2]) < 2e-5
+
+
+def step_on_a_gpu(family, dtype, config=None):
+    model = tiny(family, hidden_size=256, initializer_range=0.05).to("cuda", dtype)
+    given, real = batch("padded", 300)
+    if config:
+        ringlet.enable_parallelism(model, config)
+    given = {name: x.cuda() if torch.is_tensor(x) else x for name, x in given.items()}
+    with watching_attention() as plans:
+        results = [x.cpu() for x in step(model, given, real.cuda())]
+    return results, {plan.backend.name for plan in plans}
+
+
+@GPU
+@pytest.mark.parametrize(("family", "config"), [("gpt2", Config(2)), ("stablelm", Config(1, 2))])
+def test_the_trial_allows_for_a_gpus_rounding(ranks, family, config):
+    exact, plain = (step_on_a_gpu(family, dtype)[0] for dtype in (torch.float32, torch.bfloat16))
+    results = ranks(2, "cuda").run(step_on_a_gpu, family, torch.bfloat16, config)
+    (first, backends), (second, _) = results
+    assert backends == {"hopper"}
+    oracle.assert_accurate(first[0], exact[0].double(), plain[0])
+    oracle.assert_accurate((first[2].float() + second[2]) / 2, exact[2].double(), plain[2])
 
 
 def step_with_images(family, kind, config=None):

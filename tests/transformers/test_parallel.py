@@ -134,7 +134,7 @@ def compiled_with_hooks(hooks_first):
         return args, kwargs | {"input_ids": kwargs["input_ids"].flip(1)}
 
     def accumulate(_, __, output):
-        output.last_hidden_state = output.last_hidden_state.cumsum(1)
+        output.last_hidden_state = output.last_hidden_state.cumsum(1) / ids.shape[1] ** 0.5
 
     def add_hooks(model):
         model.model.register_forward_pre_hook(reverse, with_kwargs=True)
