@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringlet
+from benchmarks.peak_memory import peak_mib
 from ringlet import quantization
 from ringlet.backends.hopper import Hopper
 from ringlet.kernels.common.call import Call
@@ -71,6 +72,52 @@ def test_head_sizes(place, size, kind):
 def test_few_tiles_and_many(shape, kind):
     sizes = {"heads": shape[2], "kv_heads": 2, "size": 128, "backward": False}
     kind(*shape[:2], **sizes, backend="hopper", device="cuda", dtype=torch.bfloat16).check()
+
+
+@pytest.mark.parametrize(
+    ("option", "queries", "size"),
+    [
+        *[(option, 1, 128) for option in ("full", "window", "key_mask", "sinks", "softcap")],
+        *[("causal", 64, 128), ("full", 3, 64), ("full", 1, 96), ("full", 1, 256)],
+    ],
+)
+@GPU
+def test_few_queries_read_the_values_in_fp8(option, queries, size):
+    arguments = each_option(tokens=5003)[option] | {"queries": queries, "keys": 5003, "kv_heads": 2}
+    place = {"backend": "hopper", "device": "cuda", "descales": "signed"}
+    case = Fp8Case(**arguments, **place, size=size)
+    case.check()
+    given = case.arguments()[0]
+    assert peak_mib(lambda: ringlet.attention(**given), "cuda") < 2 * given["v"].numel() / 2**20
+
+
+@PLACES
+def test_decoding_hides_nan_in_padding_and_no_other(place):
+    q, k, v = noise(3, 2, 700, 2, 128).to(place["device"])
+    key_mask = (noise(2, 700, seed=1) > -1).to(q.device)
+    exact = oracle.attention(*(x.to(FP8).double() for x in (q[:, :1], k, v)), key_mask=key_mask)[0]
+    k[~key_mask] = v[~key_mask] = v[0, key_mask[0].nonzero()[-9], 0, 3] = math.nan
+    stored = (x.to(FP8) for x in (q[:, :1], k, v))
+    out = ringlet.attention(*stored, key_mask=key_mask, backend=place["backend"])
+    assert out.isnan().nonzero().tolist() == [[0, 0, 0, 3]]
+    assert oracle.relative_error(out[1], exact[1]) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("place", [REFERENCE, place("cpu", "cpu"), HOPPER])
+def test_a_growing_fp8_cache_is_served_by_one_plan(place, padded, plans):
+    case = Fp8Case(1, 512, batch=2, heads=4, kv_heads=2, size=128, **place)
+    given, real = case.arguments()[0], case.tensors(torch.float64)[0]
+    for keys in (300, 257, 301, 512):
+        options = {"key_mask": noise(2, keys).to(case.device) > -1} if padded else {}
+        ours, exact = (
+            {**x, "k": x["k"][:, :keys], "v": x["v"][:, :keys], **options} for x in (given, real)
+        )
+        out = ringlet.attention(**ours, backend=case.backend)
+        assert oracle.relative_error(out, oracle.attention(**exact)[0]) < torch.finfo(out.dtype).eps
+    assert len({id(plan) for plan in plans}) == 1
+    with pytest.raises(ValueError, match="v_descale"):
+        ringlet.attention(**ours | {"v_descale": given["v_descale"][:, :1]}, backend=case.backend)
 
 
 @KINDS

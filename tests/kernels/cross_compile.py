@@ -54,40 +54,36 @@ def with_partial_blocks():
     return Call(scale=1.0, block_mask=BlockSparseMask(places > 0), partial_blocks=partial)
 
 
-def _options(fields):
-    return {name: x for name, x in fields.items() if name not in ("plain", "fp8", "int8")}
-
-
 def hopper_kernels():
     from ringlet.kernels.hopper.host import binaries
-    from ringlet.kernels.hopper.host.tiling import backward_variant, forward_tiling
-    from ringlet.kernels.hopper.variant import Variant
+    from ringlet.kernels.hopper.host.tiling import backward_variants, forward_variant
+    from ringlet.kernels.hopper.linear_schedule import Tiling
     from ringlet.quantization import kernels
 
-    bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+    bf16, fp16, fp32, fp8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
     options = dict.fromkeys(["packed", "key_mask", "softcap", "dropout"], True)
-    for dtypes, width, fields in [
-        ((bf16, bf16), 128, {"plain": True}),
-        ((fp16, fp16), 64, {}),
-        ((bf16, fp32), 256, options | {"merges_lse": True, "merges_out": True}),
-        ((torch.float8_e4m3fn, bf16), 128, {"plain": True, "fp8": True}),
-        ((torch.int8, bf16), 128, {"int8": True}),
-        ((fp16, fp16), 128, {"bias": "full"}),
-        ((bf16, bf16), 128, {"block_mask": True, "mask_mod": True, "key_mask": True}),
+    for dtypes, widths, fields in [
+        ((bf16, bf16), (80, 80), {"plain": True}),
+        ((fp16, fp16), (64, 64), {"bias": "full"}),
+        ((bf16, fp32), (256, 256), options | {"merges_lse": True, "merges_out": True}),
+        ((fp8, bf16), (128, 128), {"plain": True, "fp8": True}),
+        ((fp8, fp32), (64, 64), {"fp8": True, "fp8_values": True}),
+        ((torch.int8, bf16), (128, 128), {"int8": True}),
+        ((bf16, bf16), (192, 128), {"block_mask": True, "mask_mod": True, "key_mask": True}),
     ]:
-        tiling = forward_tiling(width, 8192, None, _options(fields), dtypes[0].itemsize == 1)
-        variant = Variant(width, *tiling, **fields)
+        variant = forward_variant(widths, 8192, 8192, None, **fields)
         yield variant, binaries.forward(0, *dtypes, variant).compile()
-    for width, call, by_keys in [
-        (128, Call(scale=1.0), True),
-        (64, everything(mask=torch.empty(1, 1, 1, 1, dtype=torch.bool)), True),
-        (256, everything(), False),
+    for widths, call in [
+        ((192, 128), Call(scale=1.0)),
+        ((64, 64), everything(mask=torch.empty(1, 1, 1, 1, dtype=torch.bool))),
+        ((256, 256), everything()),
     ]:
-        variant = backward_variant(width, call, by_keys)
+        variant = backward_variants(widths, call)[-1]
         yield variant, binaries.backward(0, bf16, bf16, variant).compile()
+    yield (tiling := Tiling(3, 3, 64, 4)), binaries.linears(0, bf16, tiling).compile()
     yield "clear_semaphores", binaries.clear_semaphores(0).compile()
-    yield "backward_preprocess", binaries.backward_preprocess(0, bf16, 128, True).compile()
-    yield "backward_postprocess", binaries.backward_postprocess(0, bf16, 128).compile()
+    yield "backward_preprocess", binaries.backward_preprocess(0, bf16, 128, 80).compile()
+    yield "backward_postprocess", binaries.backward_postprocess(0, bf16, 80).compile()
     yield "combine_splits", binaries.combine_splits(0, bf16, 128, 16).compile()
     yield "list_key_runs", binaries.list_key_runs(0, 128).compile()
     yield "packed_bounds", binaries.packed_bounds(0, torch.int32, torch.int64, 2, 3).compile()
@@ -178,11 +174,16 @@ def compiled_as(launches, kernel):
     return kernel.warmup(*values, grid=(1,), **options)
 
 
-def barriers_in(cubin):
-    """Their offsets in shared memory. Disassembling takes about a second."""
+def barriers_and_waits(cubin):
+    """The barriers' offsets in shared memory. Disassembling takes about a second.
+
+    If it runs out of registers, ptxas waits for each wgmma alone, and only its log says so.
+    """
     code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin])
     offsets = re.findall(rb"SYNCS\.EXCH\.64 \w+, \[\w+(?:\+(\w+))?\]", code)
-    return sorted(int(offset or b"0", 16) for offset in offsets)
+    waits, wgmmas = code.count(b"WARPGROUP.DEPBAR"), code.count(b"GMMA.")
+    barriers = sorted(int(offset or b"0", 16) for offset in offsets)
+    return {"barriers": barriers, "is_serialized": waits >= wgmmas}
 
 
 def usage(kernel, with_barriers):
@@ -200,7 +201,7 @@ def usage(kernel, with_barriers):
             dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
             report = subprocess.run(dump, capture_output=True, text=True).stdout
             if with_barriers:
-                found["barriers"] = barriers_in(file.name)
+                found |= barriers_and_waits(file.name)
         found |= {name.lower(): int(n) for name, n in re.findall(r"(REG|STACK):(\d+)", report)}
     return found
 
@@ -209,5 +210,5 @@ if __name__ == "__main__":
     family, target = sys.argv[1:]
     triton.runtime.driver.set_active(AbsentGpu(target))
     for variant, kernel in {"hopper": hopper_kernels, "portable": portable_kernels}[family]():
-        found = usage(kernel, with_barriers=str(variant).startswith("Variant"))
+        found = usage(kernel, with_barriers=str(variant).startswith(("Variant", "Tiling")))
         print(json.dumps({"variant": str(variant), **found}), flush=True)

@@ -1,5 +1,8 @@
 """A call's kernels compile side by side, and a user who has to wait is told why."""
 
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -27,6 +30,18 @@ def test_jobs_run_together_and_only_a_long_wait_is_announced(monkeypatch, caplog
     with pytest.raises(OSError, match="no compiler"):
         compiling.compile_side_by_side("hopper", -1, [until_announced])
     assert caplog.messages[0].startswith("Ringlet is compiling 1 kernel(s) for hopper.")
+
+
+def test_the_cache_key_of_a_kernel_does_not_depend_on_which_one_ran_first():
+    script = (
+        "import os; from ringlet.kernels.hopper.host import binaries as b\n"
+        "type(b.hopper_attention_forward).warmup = lambda kernel, **_: kernel.cache_key\n"
+        "if not os.fork(): b._compile(b.hopper_attention_backward)\n"
+        "print(b._compile(b.hopper_attention_forward))"
+    )
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    first, second = subprocess.check_output([sys.executable, "-c", script], env=environment).split()
+    assert first == second
 
 
 @GPU

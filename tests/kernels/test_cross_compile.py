@@ -19,13 +19,15 @@ def compiled(family, target):
 
 def test_hopper_compiles_and_fits_an_sm():
     kernels = compiled("hopper", "sm_90")
-    assert len(kernels) == 23
+    assert len(kernels) == 24
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
     # Barriers come last in shared memory, unless one is unused: see `pipeline.open_pipeline`.
-    for kernel in [kernel for kernel in kernels if kernel["variant"].startswith("Variant")]:
-        assert kernel["uses_tensor_cores"], kernel
+    for kernel in [kernel for kernel in kernels if "barriers" in kernel]:
+        assert kernel["uses_tensor_cores"] and not kernel["is_serialized"], kernel
         assert len(set(kernel["barriers"])) == len(kernel["barriers"]), kernel
-        assert kernel["shared"] - kernel["barriers"][0] <= 512, kernel
+        # After them, three warpgroups under Stream-K have scratch for Note [Steep rows].
+        scratch = 256 * all(x in kernel["variant"] for x in ("groups=3", "plain=True"))
+        assert kernel["shared"] - kernel["barriers"][0] <= 512 + scratch, kernel
     usual = [kernel for kernel in kernels if "softcap=True" not in kernel["variant"]]
     assert all(kernel["stack"] <= 128 for kernel in usual)  # With every option at once, they spill.
 

@@ -87,6 +87,21 @@ def test_input_built_to_defeat_the_fixed_shift(size, kind, heads):
         check(*(x.to(dtype) for x in tensors))
 
 
+@pytest.mark.parametrize("size", [64, 80, 128])
+def test_steep_heads_among_others_over_several_waves(size):
+    """A program goes to the careful softmax and back, and the last tiles are shared."""
+    kinds = ["", "late_logit", "", "", "rising_logits", "huge_and_late", "logits_near_minus_200"]
+    for order in (kinds, kinds[:-1]):
+        groups = [hard_input(kind, 7, 3001, size) for kind in order]
+        q, k, v = (torch.cat(x, 2).bfloat16() for x in zip(*groups, strict=True))
+        check(q, k, v)
+    alone, among = (
+        ringlet.attention(*(x[:, :, first:28] for x in (q, k, v)), deterministic=True)
+        for first in (14, 0)
+    )
+    assert alone.equal(among[:, :, 14:])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_input_under_masks_and_in_a_ring(kind):
     tensors = [x.bfloat16() for x in hard_input(kind, 9, 3001, 128)]

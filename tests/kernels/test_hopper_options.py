@@ -44,12 +44,40 @@ def test_fp16(option):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(8, 8), (40, 64), (72, 72), (96, 24), (192, 128), (64, 248)], ids=str
+    "sizes",
+    [(8, 8), (40, 64), (72, 72), (96, 24), (24, 88), (104, 104), (136, 72), (64, 160), (64, 248)],
+    ids=str,
 )
 def test_head_sizes_that_do_not_fill_a_tile(sizes):
     shape = {"size": sizes[0], "value_size": sizes[1]}
     for option in ("gqa", "causal"):
         Case(**OPTIONS[option], **PLACE, **shape).check()
+
+
+IN_PANELS = [(80, 80), (96, 96), (192, 128), (192, 192)]
+
+
+@pytest.mark.parametrize("sizes", IN_PANELS, ids=str)
+@pytest.mark.parametrize(
+    ("option", "more"),
+    [
+        ("full", {"queries": 1100, "heads": 48, "kv_heads": 24}),  # three warpgroups, and Stream-K
+        ("full", {"queries": 1, "keys": 5003}),
+        ("causal", {"dtype": torch.float16, "deterministic": True}),
+        ("packed", {}),
+        ("everything_and_block_mask", {}),
+    ],
+    ids=["many tiles", "split", "fp16", "packed", "everything"],
+)
+def test_tiles_in_panels(sizes, option, more):
+    Case(**OPTIONS[option] | PLACE | more, size=sizes[0], value_size=sizes[1]).check()
+
+
+@pytest.mark.parametrize("sizes", [(80, 80), (192, 128)], ids=str)
+def test_panels_in_a_ring(sizes):
+    shape = {"queries": 2300, "size": sizes[0], "value_size": sizes[1]}
+    case = Case(**OPTIONS["full"] | shape, **PLACE)
+    case.check(simulate(case.run, ring=2))
 
 
 LENGTHS = st.integers(2, 700) | st.sampled_from([63, 64, 65, 127, 128, 129, 192, 256])
@@ -97,13 +125,13 @@ def test_blocks_at_odd_global_positions(option):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("sizes", [(128, 128), (192, 128), (256, 256)], ids=str)
 @pytest.mark.parametrize("option", ["key_mask", "packed"])
-def test_nan_in_padding_stays_out(option, size, deterministic):
+def test_nan_in_padding_stays_out(option, sizes, deterministic):
     arguments = dict(OPTIONS[option])
     if option == "packed":
         arguments["options"] = {"cu_seqlens_q": offsets(0, 3, 300, 601)}
-    case = Case(**arguments, **PLACE, size=size)
+    case = Case(**arguments, **PLACE, size=sizes[0], value_size=sizes[1])
     given, dout, _ = case.tensors(case.dtype)
     shown = given.get("key_mask", torch.arange(777, device="cuda")[None] < 601)[:, :, None, None]
     for x in [given["k"], given["v"], *([given["q"], dout] if option == "packed" else [])]:

@@ -61,10 +61,11 @@ class Cudnn(BiasBackend):
             out, lse = self.kernel_forward(_twice(q), k, v, call)
             return out[:, :1], lse[:, :, :1]
         q, k, v = heads_first(aligned(q), aligned(k), aligned(v))
+        wants_lse = call.wants_lse or call.mask is not None  # It costs a short call 3%.
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
-            q, k, v, _bias(call), True, 0.0, call.causal, scale=call.scale
+            q, k, v, _bias(call), wants_lse, 0.0, call.causal, scale=call.scale
         )
-        return out.transpose(1, 2), lse.flatten(2)
+        return out.transpose(1, 2), lse.flatten(2) if wants_lse else out[..., 0]
 
     def kernel_backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call
@@ -81,7 +82,8 @@ class Cudnn(BiasBackend):
         # PyTorch caches cuDNN's plan by the strides of q, k and v alone, and then reads dout, out
         # and the LSE with the first call's strides. So they all get one fixed layout.
         tensors = heads_first(*(aligned(x.contiguous()) for x in (dout, q, k, v, out)))
-        lse = lse.clone(memory_format=torch.contiguous_format).unsqueeze(3)
+        flat = lse.contiguous().view(-1)
+        lse = (flat.clone() if flat.data_ptr() % 16 else flat).view(*lse.shape, 1)
         no_seed = q.new_empty((), dtype=torch.int64)
         gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             *tensors, lse, no_seed, no_seed, _bias(call), None, None, q.shape[1], k.shape[1], 0.0,

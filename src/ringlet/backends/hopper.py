@@ -118,9 +118,7 @@ def _why_not_bias(problem: Problem) -> str | None:
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    if call.descales is not None:
-        v = quantization.descale(v, call.descales.v, torch.bfloat16)
-    elif k.dtype == torch.int8 and not call.keys_are_grouped:
+    if k.dtype == torch.int8 and not call.keys_are_grouped:
         k = quantization.regroup(k)
     return q, k, v
 

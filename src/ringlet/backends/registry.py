@@ -110,8 +110,10 @@ def _cudnn_beats_hopper(problem: Problem) -> bool:
     rows = problem.batch * problem.heads * problem.queries
     if rows * max(keys, 256) * problem.head_size < _LEAST_FOR_CUDNN:
         return False
-    if large:  # `hopper` computes all of these as 256.
-        return (problem.head_size < 192 and not backward) or keys <= 512
+    if backward and not problem.eager_training:  # Only its time on the host is then longer.
+        return False
+    if large:
+        return keys <= 512
     return problem.head_size <= 64 and keys <= 128 and problem.queries >= 1024
 
 

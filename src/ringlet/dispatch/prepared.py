@@ -101,8 +101,10 @@ class PreparedCall:
                 heads, k_heads, v_heads, queries, keys, values,
             )  # fmt: skip
         is_open, others = 0 < keys == values <= self._most_open_keys[queries == 1], None
-        if self._has_others and not (is_open and inputs[5].shape == (k_batch, keys)):  # type: ignore[union-attr]
-            is_open, others = False, tuple([x if x is None else x.shape for x in inputs[3:]])
+        if self._has_others:
+            is_open = is_open and (inputs[5] is None or inputs[5].shape == (k_batch, keys))
+            fixed = inputs[8:11] if is_open else inputs[3:]  # the descales, or all
+            others = tuple([x if x is None else x.shape for x in fixed])
         lengths = (keys - 1).bit_length() if is_open else (keys, values)
         shapes = (
             q_batch, queries, heads, q_size, lengths,
@@ -236,13 +238,12 @@ def _sequences(inputs: Inputs) -> int | None:
 def _most_open_keys(given: dict[str, Kind], options: Options, backend: str) -> tuple[float, float]:
     """Up to how many keys Note [Open key length] holds: with any queries, and with one."""
     if (
-        not given.keys() <= {"q", "k", "v", "key_mask"}
+        not given.keys() <= {"q", "k", "v", "key_mask", "q_descale", "k_descale", "v_descale"}
         or options.dropout_p
         or options.query_lengths
         or options.requires_grad
         or options.quantize
         or options.sparsity
-        or given["q"].dtype == FP8
         or not registry.is_built_in(backend)  # Another may want to judge each length.
     ):
         return 0, 0

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.host_time import replaced
 from ..common.memory import conform, is_capturing, part, wide
 from ..masks.varlen import check_offsets
 from ..parallel import even_ulysses
@@ -81,7 +82,11 @@ def _attend(
     if plan.launcher:
         [only] = blocks.calls_of(plan, 0, inputs) if plan.has_tensor_options else plan.calls[0]
         try:
-            results = plan.launcher(q, k, v, only.call)
+            call = only.call
+            if plan.quantized_dtype:
+                q, k, v, descales = Dequantizer(plan, inputs, q).operands(0, k, v)
+                call = replaced(call, descales=descales)
+            results = plan.launcher(q, k, v, call)
             if routing:
                 add_summaries(plan, routing, q, *results)
             return results

@@ -53,7 +53,7 @@ class Plan:
     backend_reads_8_bits: bool
     has_tensor_options: bool  # a mask, packing or dropout, to be cut to each block
     is_one_block: bool  # one kernel call has all of this rank's queries and keys
-    launcher: Launcher | None  # of that call, if nothing is merged with it or dequantized
+    launcher: Launcher | None  # of that call, if nothing is merged with it and it isn't in int8
     heads_first_launcher: HeadsFirstLauncher | None  # if that call's output is all there is to do
     results_conform: bool  # the launcher's have the dtype and the memory order that are wanted
     keeps_lse: bool
@@ -121,6 +121,7 @@ def make_plan(
     has_sinks, has_masks = "sinks" in given, any(x in given for x in ("mask", "key_mask", "keep"))
     partial = len(blocks) > 1 or (has_sinks and not isinstance(backend, MergingBackend))
     sums_gradients = mesh.ring.size > 1 or (mesh.size > 1 and is_copied(kv_heads))
+    is_direct = is_one_block and not has_sinks and quantized_dtype != torch.int8
     starts_a_run = mesh.size == len(blocks) == 1 and blocks[0].keys.start % KEY_RUN == 0
     common = replaced(
         _DEFAULT_CALL,
@@ -130,7 +131,7 @@ def make_plan(
         deterministic=options.deterministic,
         first_head=own_heads.start,
         partial=partial,
-        wants_lse=problem.needs_lse or not is_one_block or quantized_dtype is not None,
+        wants_lse=problem.needs_lse or not is_direct,
         memory_order="sbhd" if mesh.ulysses.size > 1 else options.memory_order,
         backward_follows=options.requires_grad
         and (partial or not sums_gradients)
@@ -146,13 +147,13 @@ def make_plan(
         calls.append([block_call(each, call) for each in step.blocks])
 
     dtype = FP8 if problem.fp8 else problem.dtype
-    is_direct = is_one_block and not has_sinks and quantized_dtype is None
     may_have_empty_rows = has_masks or "packed" in features or not is_one_block
     # Gradients can be left to torch's own formula for the kernel, which takes no Python.
     is_left_to_torch = backend.has_autograd and is_direct and mesh.size == 1
     is_left_to_torch &= not (options.return_lse or may_have_empty_rows)
     needs_function = options.requires_grad and not is_left_to_torch
-    is_bare = is_direct and mesh.size == 1 and len(given) == 3 and not options.sparsity
+    is_bare = is_direct and mesh.size == 1 and len(given) == 3
+    is_bare &= not (options.sparsity or problem.fp8)
     bare_launcher = None
     if is_bare and not (options.return_lse or needs_function):
         bare_launcher = backend.heads_first_launcher(problem, calls[0][0].call)

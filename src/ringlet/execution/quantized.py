@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import quantization
 from ..common.memory import part, take
 from ..kernels.common.call import Descales
-from ..parallel.placement import Runs, count, end_to_end
+from ..parallel.placement import Runs, end_to_end
 from ..quantization import FP8
 from .inputs import Inputs
 from .plan import Plan
@@ -18,6 +18,8 @@ def quantize_qkv(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Te
     """This rank's q, k and v, as bytes, since gloo knows no FP8. Then the keys' centre."""
     q, k, v = inputs[:3]
     if plan.quantized_dtype == FP8:
+        if plan.mesh.size == 1:  # Nothing travels, and each view costs decoding a microsecond.
+            return q, k, v, None
         return q.view(torch.int8), k.view(torch.int8), v.view(torch.int8), None
     shown = _shown_keys(plan, inputs)
     # A soft cap needs the scores themselves, not only their differences.
@@ -29,6 +31,10 @@ def quantize_qkv(plan: Plan, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Te
         quantization.quantize(v, "v") if plan.mesh.size > 1 else v,
         centre,
     )
+
+
+def _in_fp8(x: Tensor) -> Tensor:
+    return x if x.dtype == FP8 else x.view(FP8)
 
 
 def _positions(runs: Runs, device: torch.device) -> Tensor:
@@ -85,8 +91,8 @@ class Dequantizer:
         if not q.numel():
             return
         if plan.quantized_dtype == FP8:
-            self._q, queries = q.view(FP8), plan.schedule.query_pool.runs
-            self._of_queries = [self._by_token(name, "q", queries) for name in "qk"]
+            self._q, queries = _in_fp8(q), plan.schedule.query_pool.runs
+            self._of_queries = [self._by_token(name, "q", queries, q) for name in "qk"]
             if dequantizes:
                 both = (self._of_queries[0] * self._of_queries[1])[..., None]
                 by_head = both.expand(-1, -1, -1, q.shape[2] // both.shape[2]).flatten(2)
@@ -103,11 +109,8 @@ class Dequantizer:
         """q, and a step's k and v."""
         plan, dtype = self._plan, self._dtype
         if plan.quantized_dtype == FP8:
-            k, v, of_values = (
-                k.view(FP8),
-                v.view(FP8),
-                self._by_token("v", "k", plan.schedule.steps[step].keys),
-            )
+            k, v = _in_fp8(k), _in_fp8(v)
+            of_values = self._by_token("v", "k", plan.schedule.steps[step].keys, v)
             if plan.backend_reads_8_bits:
                 return self._q, k, v, Descales(self._of_queries[0], self._of_queries[1], of_values)
             return self._q, k.to(dtype), quantization.descale(v, of_values, dtype), None
@@ -124,20 +127,20 @@ class Dequantizer:
             )
         return self._q, k, v, None
 
-    def _by_token(self, name: str, side: str, runs: Runs) -> Tensor:
-        """The descale of q, k or v, for tokens on the side of q or of k."""
+    def _by_token(self, name: str, side: str, runs: Runs, like: Tensor) -> Tensor:
+        """The descale of q, k or v, for the tokens of `like`, which is on the side of q or of k."""
         plan, descale = self._plan, getattr(self._inputs, f"{name}_descale")
         heads, offsets = (
             plan.kv_heads[plan.mesh.ulysses.rank],
             getattr(self._inputs, f"cu_seqlens_{side}"),
         )
-        shape = plan.problem.batch, count(runs), len(heads)
+        shape = plan.problem.batch, like.shape[1], len(heads)  # See Note [Open key length].
         if descale is None:
             return self._q.new_ones((), dtype=torch.float32).expand(shape)
         if descale.numel() == 1:
-            return descale.float().view(()).expand(shape)
+            return descale.float().as_strided(shape, (0, 0, 0))
         descale = part(descale.float(), 1, heads)
-        if offsets is None:
-            return descale[:, None].expand(shape)
+        if offsets is None:  # One view, in place of two
+            return descale.as_strided(shape, (descale.stride(0), 0, descale.stride(1)))
         positions = _positions(runs, descale.device)
         return descale[torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True)][None]

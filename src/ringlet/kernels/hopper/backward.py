@@ -6,10 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..common.sizes import Sizes
 from . import bias, dq_accumulator, tile_scheduler
-from .backward_mainloop import Params, differentiate, is_cramped, load, takes_turns
+from .backward_mainloop import Params, differentiate, is_cramped, load
 from .epilogue import store_gradients
-from .pipeline import give_turn, pipeline_from
-from .registers import VECTOR, accumulator
+from .panels import joined, zero_sums
+from .pipeline import follow_earlier_kernels, pipeline_from
+from .registers import VECTOR
 from .tile_scheduler import TileQueue
 from .variant import Extras, has_bias
 
@@ -33,8 +34,6 @@ def _producer(params: Params, sources: gl.tuple, V: gl.constexpr) -> None:
 
 @gluon.jit
 def _consumer(params: Params, GROUP: gl.constexpr, V: gl.constexpr) -> None:
-    if GROUP == 1 and takes_turns(V):
-        give_turn(0)
     items, tiles, steps = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while tile_scheduler.has_work(params.scheduler, items):
         block_range = tile_scheduler.receive(params.scheduler, items)
@@ -43,7 +42,7 @@ def _consumer(params: Params, GROUP: gl.constexpr, V: gl.constexpr) -> None:
             tiles += 1
             steps += block_range.steps * params.span
         else:
-            first, second = accumulator(V.width), accumulator(V.width)
+            first, second = joined(zero_sums(V.width)), joined(zero_sums(V.value_width))
         store_gradients(params, block_range, (second,) if V.skips_dk else (first, second), GROUP, V)
         items += 1
 
@@ -64,14 +63,14 @@ def hopper_attention_backward(
     added: tma.tensor_descriptor,  # the bias, or None
     V: gl.constexpr,
 ) -> None:
-    own = (pipeline_from(first_own, 1, 2),)
+    own = (pipeline_from(first_own, V.width, 1, 2),)
     if not V.skips_dk:
-        own += (pipeline_from(second_own, 1, 2),)  # type: ignore[assignment]
+        own += (pipeline_from(second_own, V.value_width, 1, 2),)  # type: ignore[assignment]
     params = Params(
         own,
         (
-            pipeline_from(first_streamed, V.stages, 2),
-            pipeline_from(second_streamed, 1 if is_cramped(V) else V.stages, 2),
+            pipeline_from(first_streamed, V.width, V.stages, 2),
+            pipeline_from(second_streamed, V.value_width, 1 if is_cramped(V) else V.stages, 2),
         ),
         statistics,
         (
@@ -89,6 +88,7 @@ def hopper_attention_backward(
     sources = (first_own, second_own, first_streamed, second_streamed)
     if has_bias(V):
         sources += (added,)  # type: ignore[assignment]
+    follow_earlier_kernels()
     gl.warp_specialize(
         [
             (_consumer, (params, 0, V)),

@@ -10,21 +10,27 @@ Either way, the first of each pair give the scores S, and the second the weights
 
 At width 256, the registers hold only one sum, so dK and dV get a pass each. Beside two own
 tiles, the second streamed tile then has room for only one slot, and is held briefly.
+
+Note [Lean steps]
+At widths 192 and 128, dK and dV take 160 of the 216 registers that ptxas lets a wgmma write. S and
+dP don't both fit beside them, so P is rounded to 16 bits before dP starts, and dS is made from the
+rounded P, as it is in plain PyTorch. Dropout and a soft cap need more of P than that, and get the
+separate passes of width 256. So do values that are 192 wide.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..common.sizes import Sizes
 from ..common.softcap import LOG2_E, tanh
 from . import bias, dq_accumulator, dropout, masking, tile_scheduler
 from .block_range import BlockRange, is_edge, left_of
-from .compat import sync_partition
-from .pipeline import give_turn, wait_for_turn
-from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque
+from .compat import FITS_EARLY_DV, sync_partition
+from .panels import joined, panels_of, rows_of, start_dots, start_sums, wait_for_sums, zero_sums
+from .registers import ROWS, accumulator_layout, opaque, rounded_now, widened_now
 from .variant import Extras, Variant, has_bias, hides_columns
 
 
@@ -45,14 +51,18 @@ class Params(NamedTuple):
 
 
 @gluon.constexpr_function
-def takes_turns(variant: Variant) -> bool:
-    """Note [Ping-pong] gains a tenth in this case, and loses up to as much in the others."""
-    return variant.width == 64 and variant.adds_dq and not (variant.dropout or variant.softcap)
+def side_width(variant: Variant, side: int) -> int:
+    return variant.value_width if side else variant.width
 
 
 @gluon.constexpr_function
 def sums_dv(variant: Variant) -> bool:
     return variant.rows_are_keys and not variant.skips_dv
+
+
+@gluon.constexpr_function
+def is_lean(variant: Variant) -> bool:
+    return variant.width == 192 and sums_dv(variant) and not variant.skips_dk
 
 
 @gluon.constexpr_function
@@ -99,13 +109,14 @@ def load(
                 slot = params.streamed[0].index(number)
                 params.streamed_statistics[side].index(slot).store(statistics[side])
             sync_partition()
-        if has_bias(V):
+        else:
             params.streamed[0].acquire(number)
+        if has_bias(V):
             place = block_range, (head, head if V.rows_are_keys else first_head), left
             beside = params.bias, number, (sources[2], sources[4]), params.sizes, params.extras
             bias.fill_beside(params.streamed[0], *beside, *place, V)
         else:
-            params.streamed[0].load(number, sources[2], block_range.batch, head, left)
+            params.streamed[0].fill(number, sources[2], block_range.batch, head, left)
         params.streamed[1].load(number, sources[3], block_range.batch, head, left)
         if index == 0:  # The last work tile frees its own slots later than a slot for this step.
             for side in gl.static_range(len(params.own)):
@@ -127,8 +138,8 @@ def _receive_own(
         params.own[side].wait(tiles_done)
         if V.packed or V.key_mask:
             if block_range.inner_begin >= block_range.inner_end:  # as it is if any row sees nothing
-                tile = params.own[side].tile(tiles_done)
-                masking.clear_rows(tile, params.sizes, params.extras, block_range, GROUP, V)
+                tiles = params.own[side].tiles(tiles_done)
+                masking.clear_rows(tiles, params.sizes, params.extras, block_range, GROUP, V)
 
 
 @gluon.jit
@@ -146,36 +157,55 @@ def _receive_step(
     if V.packed or hides_columns(V):
         if edge if hides_columns(V) else left + V.columns > block_range.end:
             for side in gl.static_range(len(pipelines)):
-                tile = pipelines[side].tile(number)
-                masking.clear_columns(tile, params.sizes, params.extras, block_range, left, V)
+                tiles = pipelines[side].tiles(number)
+                masking.clear_columns(tiles, params.sizes, params.extras, block_range, left, V)
 
 
 @gluon.jit
-def _own_tile(params: Params, number: gl.tensor, SIDE: gl.constexpr) -> gl.shared_memory_descriptor:
+def _own_panels(params: Params, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     # The index is 0. If the compiler knew, it would keep every wgmma's descriptor in registers.
-    slot = params.own[SIDE].slots.index(opaque(number) >> 31)
-    return slot.reshape([slot.shape[2], slot.shape[3]])
+    return panels_of(params.own[SIDE].tiles_at(opaque(number) >> 31), side_width(V, SIDE))
 
 
 @gluon.jit
-def _start_gemm(
+def _streamed_panels(
+    params: Params, number: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    return panels_of(params.streamed[SIDE].tiles(number), side_width(V, SIDE))
+
+
+@gluon.jit
+def _start_dots(
+    params: Params, number: gl.tensor, SIDE: gl.constexpr, GROUP: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    own = rows_of(_own_panels(params, number, SIDE, V), GROUP)
+    return start_dots(own, _streamed_panels(params, number, SIDE, V))
+
+
+@gluon.jit
+def _start_sums(
     params: Params,
+    weights: gl.tensor,
+    sums: gl.tuple,
     number: gl.tensor,
     SIDE: gl.constexpr,
-    GROUP: gl.constexpr,
     V: gl.constexpr,
-) -> gl.tensor:
-    own = _own_tile(params, number, SIDE).slice(GROUP * ROWS, ROWS)
-    streamed = params.streamed[SIDE].tile(number).permute([1, 0])
-    return warpgroup_mma(own, streamed, accumulator(V.columns), use_acc=False, is_async=True)
+) -> gl.tuple:
+    return start_sums(weights, _streamed_panels(params, number, SIDE, V), sums)
 
 
 @gluon.jit
-def _start_sum(
-    params: Params, matrix: gl.tensor, total: gl.tensor, number: gl.tensor, SIDE: gl.constexpr
-) -> gl.tensor:
-    operand = as_operand(matrix, total.shape[1])
-    return warpgroup_mma(operand, params.streamed[SIDE].tile(number), total, is_async=True)
+def _start_dq(params: Params, number: gl.tensor, PART: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """That of the step before this one."""
+    return dq_accumulator.start(params.dq, _own_panels(params, number, 0, V), number - 1, PART, V)
+
+
+@gluon.jit
+def _add_dq_now(
+    params: Params, number: gl.tensor, place: gl.tensor, PART: gl.constexpr, V: gl.constexpr
+) -> None:
+    dq = warpgroup_mma_wait(0, deps=[_start_dq(params, number, PART, V)])
+    dq_accumulator.add(params.dq, dq, place, PART, V)
 
 
 @gluon.jit
@@ -202,6 +232,9 @@ def differentiate(
     """One warpgroup's two sums, over one step or more. Those that it skips stay 0."""
     extras, sizes = params.extras, params.sizes
     HALF: gl.constexpr = params.own[0].slots.dtype
+    IS_LEAN: gl.constexpr = is_lean(V)
+    DV_FIRST: gl.constexpr = sums_dv(V) and (IS_LEAN or (V.width == 64 and FITS_EARLY_DV))
+    ADDS_THIRD_PART: gl.constexpr = V.adds_dq and V.width == 192 and GROUP == 0
     seed = gl.load(extras.seed) if V.dropout else 0
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(V.columns))
     rows = block_range.top + GROUP * ROWS + gl.arange(0, ROWS, ROW_LAYOUT)
@@ -211,24 +244,29 @@ def differentiate(
         else _statistics(params, block_range, block_range.head, rows, sizes.rows, V)
     )
     _receive_own(params, block_range, tiles_done, GROUP, V)
-    first_sum, second_sum = accumulator(V.width), accumulator(V.width)
-    head, step, last_part = block_range.head * params.span, gl.to_tensor(0), -1 - gl.program_id(0)
+    first_sum, second_sum = zero_sums(V.width), zero_sums(V.value_width)
+    head, step, dq_at = (
+        block_range.head * params.span,
+        gl.to_tensor(0),
+        dq_accumulator.spare_place(),
+    )
     at_once = (params.streamed[0],) if is_cramped(V) else params.streamed
 
     for _ in range(block_range.steps * params.span):
         left = left_of(sizes, extras, block_range, step, V)
         edge = is_edge(extras, block_range, step, left, V)
         _receive_step(params, at_once, block_range, left, edge, number, V)
-        if takes_turns(V):
-            wait_for_turn(GROUP)
-        pending_scores = _start_gemm(params, number, 0, GROUP, V)
+        pending_scores = _start_dots(params, number, 0, GROUP, V)
         if is_cramped(V):
             _receive_step(params, (params.streamed[1],), block_range, left, edge, number, V)
-        if not V.skips_dk:
-            pending_d_weights = _start_gemm(params, number, 1, GROUP, V)
+        if not (V.skips_dk or IS_LEAN):
+            pending_d_weights = _start_dots(params, number, 1, GROUP, V)
         words = dropout.draw(seed, sizes, block_range, head, left, GROUP, V) if V.dropout else 0
 
-        scores = warpgroup_mma_wait(0 if V.skips_dk else 1, deps=[pending_scores])
+        # A GEMM has a commit group for each panel, and so as many as its side has sums.
+        scores = warpgroup_mma_wait(
+            0 if V.skips_dk or IS_LEAN else len(second_sum), deps=[pending_scores]
+        )
         if V.softcap:
             scores = tanh(scores * extras.before_tanh)
         capped = scores
@@ -243,48 +281,57 @@ def differentiate(
             weights = gl.exp2(scores * extras.scale - _statistic(params, of_rows, number, 0, V))
             capped = scores
         of_logits = weights
-        survivors = weights.to(HALF)
+        survivors = rounded_now(weights, HALF) if IS_LEAN else weights.to(HALF)
         if V.dropout:
             survivors = dropout.drop(survivors, dropout.masks(words, V))
         if V.softcap:
             weights *= gl.maximum(1 - capped * capped, 0.0)
+        if IS_LEAN:
+            pending_d_weights = _start_dots(params, number, 1, GROUP, V)
+        if DV_FIRST:
+            pending_second = _start_sums(params, survivors, second_sum, number, 1, V)
 
         if not V.skips_dk:
-            d_weights = warpgroup_mma_wait(0, deps=[pending_d_weights])
+            d_weights = warpgroup_mma_wait(len(second_sum) * DV_FIRST, deps=[pending_d_weights])
             if is_cramped(V):
                 params.streamed[1].release(number)
             if V.dropout:
                 d_weights = dropout.drop(d_weights, dropout.masks(words, V)) * extras.rescale
             d_weights -= _statistic(params, of_rows, number, 1, V)
-            d_scores = (weights * d_weights).to(HALF)
+            d_scores = ((widened_now(survivors) if IS_LEAN else weights) * d_weights).to(HALF)
             if V.bias_grad != "":
                 place = block_range, head, left
                 bias.add_gradient(of_logits * d_weights, sizes, extras, *place, GROUP, V)
-        if takes_turns(V):
-            give_turn(1 - GROUP)
+        if IS_LEAN:  # dQ needs the weights' registers.
+            second_sum = wait_for_sums(0, pending_second)
 
         if V.adds_dq:
-            pending_dq = dq_accumulator.start(
-                params.dq, _own_tile(params, number, 0), number - 1, GROUP, V
-            )
-        if sums_dv(V):
-            pending_second = _start_sum(params, survivors, second_sum, number, 1)
-        if not V.skips_dk:
-            pending_first = _start_sum(params, d_scores, first_sum, number, 0)
+            params.dq.d_scores.wait(number - 1)
+            pending_dq = _start_dq(params, number, GROUP, V)
+        if sums_dv(V) and not DV_FIRST:
+            pending_second = _start_sums(params, survivors, second_sum, number, 1, V)
         if V.adds_dq:
             dq_accumulator.write(params.dq, d_scores, number, GROUP)
-            dq = warpgroup_mma_wait(2, deps=[pending_dq])
-            params.dq.d_scores.commit(number)
-            dq_accumulator.add(params.dq, dq, last_part)
-            last_part = dq_accumulator.part_of(sizes, block_range, head, left, GROUP, V)
-        if V.skips_dk:
-            second_sum = warpgroup_mma_wait(0, deps=[pending_second])
-        elif sums_dv(V):
-            first_sum, second_sum = warpgroup_mma_wait(0, deps=[pending_first, pending_second])
-        else:
-            first_sum = warpgroup_mma_wait(0, deps=[pending_first])
+        if not V.skips_dk:
+            pending_first = _start_sums(params, d_scores, first_sum, number, 0, V)
+        if V.adds_dq:
+            dq = warpgroup_mma_wait(
+                len(first_sum) + len(second_sum) * (not DV_FIRST), deps=[pending_dq]
+            )
+            if not ADDS_THIRD_PART:
+                params.dq.d_scores.commit(number)
+            dq_accumulator.add(params.dq, dq, dq_at, GROUP, V)
+        if sums_dv(V) and not IS_LEAN:
+            second_sum = wait_for_sums(0, pending_second)
+        if not V.skips_dk:
+            first_sum = wait_for_sums(0, pending_first)
         for side in gl.static_range(len(at_once)):
             at_once[side].release(number)
+        if ADDS_THIRD_PART:
+            _add_dq_now(params, number, dq_at, 2, V)
+            params.dq.d_scores.commit(number)
+        if V.adds_dq:
+            dq_at = dq_accumulator.place_of(sizes, block_range, head, left, V)
         number += 1
         step += 1
         if V.rows_are_keys:
@@ -294,11 +341,11 @@ def differentiate(
     if not V.skips_dk:
         params.own[1].release(tiles_done)
     if V.adds_dq:
-        pending_dq = dq_accumulator.start(
-            params.dq, _own_tile(params, number, 0), number - 1, GROUP, V
-        )
-        dq = warpgroup_mma_wait(0, deps=[pending_dq])
+        params.dq.d_scores.wait(number - 1)
+        if ADDS_THIRD_PART:
+            _add_dq_now(params, number, dq_at, 2, V)
+        dq = warpgroup_mma_wait(0, deps=[_start_dq(params, number, GROUP, V)])
     params.own[0].release(tiles_done)
     if V.adds_dq:
-        dq_accumulator.add(params.dq, dq, last_part)
-    return first_sum, second_sum
+        dq_accumulator.add(params.dq, dq, dq_at, GROUP, V)
+    return joined(first_sum), joined(second_sum)

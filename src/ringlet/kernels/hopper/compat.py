@@ -17,6 +17,10 @@ _VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # includes 3.8, which has run only beside torch 2.11, and not the torch that brings it.
 TESTED_ON_GPU = _VERSION == (3, 6)
 
+# Later versions take more registers, and would spill in the loops that have none to spare.
+FITS_EARLY_DV = gl.constexpr(_VERSION < (3, 7))  # at width 64
+FITS_LEAN_STEPS = FITS_THREE_GROUPS_ON_PANELS = _VERSION < (3, 9)
+
 if _VERSION >= (3, 8):
     aggregate = gluon.aggregate
     tma_load = tma.async_load
@@ -26,6 +30,18 @@ else:
 
 copy_async = async_copy.async_load if _VERSION >= (3, 9) else async_copy.async_copy_global_to_shared
 sync_partition = gl.barrier if _VERSION >= (3, 7) else gl.thread_barrier
+
+
+_HIDES_UNIFORMITY = gl.constexpr(_VERSION >= (3, 7))
+
+
+@gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """A reduction's result. If ptxas can't see that lanes agree, a loop on it loses a sixth."""
+    if _HIDES_UNIFORMITY:
+        largest: gl.constexpr = "redux.sync.max.s32 $0, $1, -1;"
+        x = gl.inline_asm_elementwise(largest, "=r,r", [x], gl.int32, False, 1)
+    return x
 
 
 def tensor_map_encoder(metadata: Any) -> Callable[[int, Any, Any], Any]:

@@ -3,12 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from . import backward_mainloop, mainloop, softmax
+from . import backward_mainloop, mainloop, scaling, softmax
 from .backward_mainloop import is_cramped
 from .block_range import BlockRange
 from .global_memory import load_rows, store_rows
 from .registers import ROWS
-from .softmax import CAREFUL
 from .variant import has_bias
 
 _LN_2 = gl.constexpr(0.6931471805599453)
@@ -21,8 +20,8 @@ def store_output(
     shift: gl.tensor,
     total: gl.tensor,
     weighted: gl.tensor,
+    is_second_pass: gl.tensor,
     GROUP: gl.constexpr,
-    MODE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
     rows = block_range.top + GROUP * ROWS + gl.arange(0, ROWS, total.type.layout)
@@ -33,14 +32,16 @@ def store_output(
         * params.sizes.rows
         + rows
     )
-    if MODE == CAREFUL:
+    if is_second_pass:
         first_try = gl.load(lse_at, wanted, 0.0, volatile=True)
         wanted = first_try != first_try
-    if MODE == CAREFUL and has_bias(V):  # The shift is then in natural units.
+    if has_bias(V) and is_second_pass:  # The shift is then in natural units.
         lse = shift + gl.log2(total) * _LN_2
     else:
         lse = (shift + gl.log2(total)) * _LN_2
     factor = gl.where(total == 0, 0.0, params.out.factor / total)
+    if V.fp8_values:
+        factor *= scaling.of_values(params.factors, params.sizes, block_range)
     if V.merges_lse:
         earlier_at, batch_stride, head_stride, row_stride = params.earlier_lse
         earlier_at += (
@@ -56,7 +57,7 @@ def store_output(
     out = softmax.times_rows(weighted, factor)
     gl.store(lse_at, lse, wanted)
     if V.merges_out:
-        if MODE != CAREFUL:  # The second pass will need what is there.
+        if not is_second_pass:  # The second pass will need what is there.
             wanted &= total == total
         out += softmax.times_rows(
             load_rows(params.out, block_range.batch, block_range.head, rows, wanted, out),

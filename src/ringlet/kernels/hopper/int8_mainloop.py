@@ -115,7 +115,7 @@ def _start_sums(
     twice = [gl.join(pairs, pairs)]
     weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", twice, gl.bfloat16, False, 2)
     operand = as_operand(weights.reshape([ROWS, V.columns]), V.width)
-    return warpgroup_mma(operand, params.v.tile(number), weighted, is_async=True)
+    return warpgroup_mma(operand, params.v.tiles(number)[0], weighted, is_async=True)
 
 
 @gluon.jit

@@ -4,16 +4,25 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..common.sizes import Sizes
 from ..common.softcap import LOG2_E, tanh
-from . import bias, dropout, masking, scaling, softmax, tile_scheduler
+from . import bias, dropout, fp8_values, masking, scaling, softmax, tile_scheduler
 from .block_range import BlockRange, is_edge, left_of
 from .compat import sync_partition
 from .global_memory import GlobalTensor
+from .panels import (
+    joined,
+    padded_width,
+    panels_of,
+    start_dots,
+    start_sums,
+    wait_for_sums,
+    zero_sums,
+)
 from .pipeline import Pipeline, acquire_named, give_turn, release_named, wait_for_turn
-from .registers import ROWS, accumulator, accumulator_layout, as_operand, opaque, side_by_side
+from .registers import ROWS, accumulator_layout, as_operand, opaque, side_by_side
 from .softmax import CAREFUL, FIXED
 from .variant import Extras, Variant, has_bias, is_scaled
 
@@ -34,12 +43,15 @@ class Params(NamedTuple):
     scheduler: tile_scheduler.TileScheduler  # unless the variant is plain
     factors: scaling.Factors  # if q and k have 8 bits
     bias: gl.shared_memory_descriptor  # a slot beside each of K's, if there is one
+    v_in_16_bits: gl.shared_memory_descriptor  # its own slots, or see `fp8_values`
 
 
 @gluon.constexpr_function
 def has_room_for_q(variant: Variant) -> bool:
     """Whether a warpgroup with a fixed shift can keep its queries in registers."""
-    return variant.groups <= 2 and not (variant.width == 256 or variant.dropout or variant.softcap)
+    if variant.width == 256 or variant.dropout or variant.softcap:
+        return False
+    return variant.groups <= 2 or variant.columns == 64
 
 
 @gluon.constexpr_function
@@ -102,24 +114,46 @@ def load(
 @gluon.jit
 def queries_of(
     params: Params, tiles_done: gl.tensor, GROUP: gl.constexpr, MODE: gl.constexpr, V: gl.constexpr
-) -> gl.tensor:
+) -> gl.tuple:
     params.q[GROUP].wait(tiles_done)
-    q = params.q[GROUP].tile(tiles_done)
+    q = panels_of(params.q[GROUP].tiles(tiles_done), V.width)
     if MODE != FIXED or not has_room_for_q(V):
         return q
     elif is_scaled(V):
-        return q.load(gl.DotOperandLayout(0, scaling.gemm_layout(V.columns), 4))
+        return (q[0].load(gl.DotOperandLayout(0, scaling.gemm_layout(V.columns), 4)),)
     else:
-        return q.load(gl.DotOperandLayout(0, accumulator_layout(V.columns), 2))
+        return [x.load(gl.DotOperandLayout(0, accumulator_layout(V.columns), 2)) for x in q]
 
 
 @gluon.jit
-def start_scores(params: Params, q: gl.tensor, number: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    keys = params.k.tile(number).permute([1, 0])
+def start_scores(params: Params, q: gl.tuple, number: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    keys = panels_of(params.k.tiles(number), V.width)
     if is_scaled(V):
-        return scaling.start_gemm(q, keys, V)
+        return scaling.start_gemm(q[0], keys[0].permute([1, 0]), V)
     else:
-        return warpgroup_mma(q, keys, accumulator(V.columns), use_acc=False, is_async=True)
+        return start_dots(q, keys)
+
+
+@gluon.jit
+def _value_tiles(params: Params, number: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    return (
+        (fp8_values.tile(params.v_in_16_bits, number),) if V.fp8_values else params.v.tiles(number)
+    )
+
+
+@gluon.jit
+def _start_sums(
+    params: Params, weights: gl.tensor, sums: gl.tuple, number: gl.tensor, V: gl.constexpr
+) -> gl.tuple:
+    return start_sums(weights, panels_of(_value_tiles(params, number, V), V.value_width), sums)
+
+
+@gluon.jit
+def _finish_sums(params: Params, pending: gl.tuple, number: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    sums = wait_for_sums(0, pending)
+    if not V.fp8_values:
+        release_named(params.v, number, 1, V)
+    return sums
 
 
 @gluon.jit
@@ -187,10 +221,10 @@ def _draw(
 
 @gluon.jit
 def _survivors(params: Params, weights: gl.tensor, words: gl.tuple, V: gl.constexpr) -> gl.tensor:
-    weights = weights.to(params.v.slots.dtype)
+    weights = weights.to(params.v_in_16_bits.dtype)
     if V.dropout:
         weights = dropout.drop(weights, dropout.masks(words, V))
-    return as_operand(weights, V.width)
+    return as_operand(weights, zero_sums(V.value_width)[0].shape[1])
 
 
 @gluon.jit
@@ -203,11 +237,18 @@ def _wait_for_values(
     V: gl.constexpr,
 ) -> None:
     params.v.wait(number)
+    if V.fp8_values:
+        fp8_values.convert(params.v, params.v_in_16_bits, number, V)
     # See Note [Padding]. NaN in it fails the first pass, which therefore needn't look.
     if MODE == CAREFUL and (V.packed or V.key_mask):
         if place[2]:
             masking.clear_columns(
-                params.v.tile(number), params.sizes, params.extras, block_range, place[1], V
+                _value_tiles(params, number, V),
+                params.sizes,
+                params.extras,
+                block_range,
+                place[1],
+                V,
             )
 
 
@@ -217,21 +258,26 @@ def attend(
     block_range: BlockRange,
     tiles_done: gl.tensor,
     number: gl.tensor,
+    is_second_pass: gl.tensor,
     GROUP: gl.constexpr,
     MODE: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
-    """The shifts, totals and weighted sums of one warpgroup's rows, over one step or more."""
+    """The shifts, totals and weighted sums of one warpgroup's rows, over one step or more.
+
+    The fourth result is for Note [Steep rows]: how far the shifts rose after the first step.
+    """
     # One or two warpgroups need to overlap their own softmax with their own GEMMs. Three keep
-    # the tensor cores busy by taking turns, and have no registers to spare.
-    OVERLAP: gl.constexpr = V.groups <= 2
+    # the tensor cores busy by taking turns, and have no registers to spare on wide steps.
+    OVERLAP: gl.constexpr = V.groups <= 2 or V.columns == 64
     # FP8's scores come so soon that the softmax sets the pace. Its second half then runs after the
     # sums, where rounding the weights can hide behind it.
     IN_HALVES: gl.constexpr = V.fp8 and V.width == 128 and MODE == FIXED and has_room_for_q(V)
     Q_IN_REGISTERS: gl.constexpr = MODE == FIXED and has_room_for_q(V)
     scale, headroom = gl.to_tensor(LOG2_E) if has_bias(V) else params.extras.scale, 0.0
-    if MODE == CAREFUL and params.v.slots.dtype == gl.bfloat16:
+    if MODE == CAREFUL and params.v_in_16_bits.dtype == gl.bfloat16:
         headroom = gl.ceil(gl.log2(params.sizes.columns.to(gl.float32))) + 1.0
+        headroom = gl.where(is_second_pass, headroom, 0.0)
     seed = gl.load(params.extras.seed) if V.dropout else 0
     # Folded into the scale, a factor of 0 or less turns hidden scores to NaN or inf, and so fails.
     FOLDED: gl.constexpr = MODE != CAREFUL and not V.softcap
@@ -253,10 +299,11 @@ def attend(
     scores = _finish_scores(params, qk, factors, number, GROUP, V)
     scores = _capped_and_masked(params, scores, block_range, place, GROUP, V)
     shift = softmax.row_shift(scores, scale, MODE)
+    first_shift = shift
     only_edges = place[2]  # so some row may have seen nothing yet
     weights = softmax.weigh(scores, shift, scale, headroom, MODE)
     totals = softmax.lane_sums(weights)
-    weighted = accumulator(V.width)
+    weighted = zero_sums(V.value_width)
     operand = _survivors(params, weights, words, V)  # Carried in fp32, the weights would spill.
     _wait_for_values(params, block_range, place, number, MODE, V)
     if waits_early(V):
@@ -269,14 +316,14 @@ def attend(
         if V.groups > 1:
             wait_for_turn(GROUP)
         next_scores = start_scores(params, q, number + 1, V)
-        pending_sums = warpgroup_mma(operand, params.v.tile(number), weighted, is_async=True)
+        pending_sums = _start_sums(params, operand, weighted, number, V)
         if V.groups > 1:
             give_turn((GROUP + 1) % V.groups)
         sync_partition()  # Triton wants one in each step, and here the warps are idle anyway.
         if waits_early(V):
             params.k.wait(number + 2, step + 1 < block_range.steps)
         next_words = _draw(params, seed, block_range, here, GROUP, V)
-        qk = warpgroup_mma_wait(1, deps=[next_scores])
+        qk = warpgroup_mma_wait(len(weighted), deps=[next_scores])
         scores = _finish_scores(params, qk, factors, number + 1, GROUP, V)
         scores = _capped_and_masked(params, scores, block_range, here, GROUP, V)
         if MODE != FIXED:
@@ -300,13 +347,12 @@ def attend(
             # The wait for V is that branch, and the opaque move keeps the softmax in front of it.
             totals = opaque(totals)
             _wait_for_values(params, block_range, here, number + 1, MODE, V)
-        weighted = warpgroup_mma_wait(0, deps=[pending_sums])
-        release_named(params.v, number, 1, V)
+        weighted = _finish_sums(params, pending_sums, number, V)
         if IN_HALVES:
             late, totals = softmax.weigh_half(scores, 1, shift, scale, totals)
             fresh = side_by_side(early, late)
         if MODE != FIXED:
-            weighted = softmax.times_rows(weighted, decay)
+            weighted = [softmax.times_rows(panel, decay) for panel in weighted]
         operand = _survivors(params, fresh, next_words, V)
         if not OVERLAP:
             _wait_for_values(params, block_range, here, number + 1, MODE, V)
@@ -314,9 +360,10 @@ def attend(
 
     if not Q_IN_REGISTERS:
         params.q[GROUP].release(tiles_done)
-    last_sums = warpgroup_mma(operand, params.v.tile(number), weighted, is_async=True)
-    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, weighted.type.layout)
+    last_sums = _start_sums(params, operand, weighted, number, V)
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(padded_width(V.value_width)))
     total = gl.convert_layout(gl.sum(totals, 1), ROW_LAYOUT)
+    rise = gl.convert_layout((shift - first_shift) * scale, ROW_LAYOUT)
     shift = gl.convert_layout(shift, ROW_LAYOUT)
     if MODE == CAREFUL and has_bias(V):
         shift += headroom / LOG2_E
@@ -324,6 +371,4 @@ def attend(
         shift = shift * scale + headroom
     elif has_bias(V):  # Scores may have been too low to scale, rather than hidden.
         total = gl.where(total == 0, float("nan"), total)
-    weighted = warpgroup_mma_wait(0, deps=[last_sums])
-    release_named(params.v, number, 1, V)
-    return shift, total, weighted
+    return shift, total, joined(_finish_sums(params, last_sums, number, V)), rise

@@ -123,14 +123,16 @@ _PART = gl.constexpr(32)  # rows at a time, to spare registers
 
 
 @gluon.jit
-def _keep_rows(part: gl.shared_memory_descriptor, wanted: gl.tensor) -> None:
-    values = part.load(_BY_ROW)
-    part.store(gl.where(wanted[:, None], values, gl.zeros_like(values)))
+def _keep_rows(tiles: gl.tuple, FIRST: gl.constexpr, wanted: gl.tensor) -> None:
+    for index in gl.static_range(len(tiles)):
+        part = tiles[index].slice(FIRST, _PART)
+        values = part.load(_BY_ROW)
+        part.store(gl.where(wanted[:, None], values, gl.zeros_like(values)))
 
 
 @gluon.jit
 def clear_columns(
-    tile: gl.shared_memory_descriptor,
+    tiles: gl.tuple,
     sizes: Sizes,
     extras: Extras,
     block_range: BlockRange,
@@ -143,14 +145,14 @@ def clear_columns(
         wanted = tokens < block_range.end
         if hides_columns(V):
             wanted &= shown_keys(extras, block_range.batch, tokens, sizes.columns)
-        _keep_rows(tile.slice(first, _PART), wanted)
+        _keep_rows(tiles, first, wanted)
     fence_async_shared()
     sync_partition()
 
 
 @gluon.jit
 def clear_rows(
-    tile: gl.shared_memory_descriptor,
+    tiles: gl.tuple,
     sizes: Sizes,
     extras: Extras,
     block_range: BlockRange,
@@ -161,6 +163,6 @@ def clear_rows(
     for offset in gl.static_range(GROUP * ROWS, (GROUP + 1) * ROWS, _PART):
         tokens = block_range.top + offset + gl.arange(0, _PART, gl.SliceLayout(1, _BY_ROW))
         first, stop = row_ranges(sizes, extras, block_range.batch, tokens, V)
-        _keep_rows(tile.slice(offset, _PART), first < stop)
+        _keep_rows(tiles, offset, first < stop)
     fence_async_shared()
     sync_partition()

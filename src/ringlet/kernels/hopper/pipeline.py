@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .compat import aggregate, sync_partition, tma_load
+from .panels import stored_tiles
 
 
 @gluon.jit
@@ -20,6 +21,7 @@ class Pipeline:
     """A ring of shared-memory slots between partitions.
 
     Both ends number the items from 0. An item's number gives its slot and its barrier phase.
+    An item may take several neighbouring slots: see Note [Panels].
     """
 
     slots: gl.shared_memory_descriptor
@@ -40,24 +42,35 @@ class Pipeline:
     @gluon.jit
     def index(self, number: gl.tensor) -> gl.tensor:
         # Unsigned division by a constant takes fewer instructions.
-        index = (number.to(gl.uint32) % self.slots.shape[0]).to(gl.int32)
-        if self.slots.shape[0] == 3:  # Or the compiler would keep a register for every address.
+        index = (number.to(gl.uint32) % self.filled.shape[0]).to(gl.int32)
+        if self.filled.shape[0] == 3:  # Or the compiler would keep a register for every address.
             index = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, True, 1)
         return index
 
     @gluon.jit
     def _phase(self, number: gl.tensor) -> gl.tensor:
-        return (number.to(gl.uint32) // self.slots.shape[0] & 1).to(gl.int32)
+        return (number.to(gl.uint32) // self.filled.shape[0] & 1).to(gl.int32)
 
     @gluon.jit
     def slot(self, number: gl.tensor) -> gl.shared_memory_descriptor:
         return self.slots.index(self.index(number))
 
     @gluon.jit
-    def tile(self, number: gl.tensor) -> gl.shared_memory_descriptor:
-        """A slot that `load` fills, as a matrix."""
-        slot = self.slot(number)
-        return slot.reshape([slot.shape[2], slot.shape[3]])
+    def _slots_at(self, index: gl.tensor) -> gl.tuple:
+        COUNT: gl.constexpr = self.slots.shape[0] // self.filled.shape[0]
+        slots = ()
+        for part in gl.static_range(COUNT):
+            slots += (self.slots.index(index * COUNT + part),)  # type: ignore[assignment]
+        return slots
+
+    @gluon.jit
+    def tiles_at(self, index: gl.tensor) -> gl.tuple:
+        """What `load` fills, as matrices."""
+        return [slot.reshape([slot.shape[2], slot.shape[3]]) for slot in self._slots_at(index)]
+
+    @gluon.jit
+    def tiles(self, number: gl.tensor) -> gl.tuple:
+        return self.tiles_at(self.index(number))
 
     @gluon.jit
     def acquire(self, number: gl.tensor) -> None:
@@ -91,9 +104,10 @@ class Pipeline:
         head: gl.tensor,
         row: gl.tensor,
     ) -> None:
-        filled = self.filled.index(self.index(number))
-        mbarrier.expect(filled, source.block_type.nbytes)
-        tma_load(source, [batch, head, row, 0], filled, self.slot(number))
+        filled, slots = self.filled.index(self.index(number)), self._slots_at(self.index(number))
+        mbarrier.expect(filled, source.block_type.nbytes * len(slots))
+        for part in gl.static_range(len(slots)):
+            tma_load(source, [batch, head, row, part * slots[0].shape[3]], filled, slots[part])
 
     @gluon.jit
     def wait(self, number: gl.tensor, wanted: gl.tensor = True) -> None:
@@ -106,25 +120,28 @@ class Pipeline:
 
 @gluon.jit
 def open_pipeline(
-    slots: gl.shared_memory_descriptor, writers: gl.constexpr, readers: gl.constexpr
+    slots: gl.shared_memory_descriptor,
+    writers: gl.constexpr,
+    readers: gl.constexpr,
+    slots_in_item: gl.constexpr = 1,
 ) -> Pipeline:
     """`readers` is 0 if the slots are freed some other way.
 
     There must then be no barrier for that. Triton would lay tiles over an unused one, and whenever
     the GPU switched to another process, the barrier's state would be written into them.
     """
-    filled = barriers(slots.shape[0], writers)
-    return Pipeline(slots, filled, barriers(slots.shape[0], readers) if readers > 0 else filled)
+    ITEMS: gl.constexpr = slots.shape[0] // slots_in_item
+    filled = barriers(ITEMS, writers)
+    return Pipeline(slots, filled, barriers(ITEMS, readers) if readers > 0 else filled)
 
 
 @gluon.jit
 def pipeline_from(
-    source: tma.tensor_descriptor, slots: gl.constexpr, readers: gl.constexpr
+    source: tma.tensor_descriptor, width: gl.constexpr, items: gl.constexpr, readers: gl.constexpr
 ) -> Pipeline:
-    memory = gl.allocate_shared_memory(
-        source.dtype, [slots] + source.block_type.shape, source.layout
-    )
-    return open_pipeline(memory, 1, readers)
+    shape: gl.constexpr = [items * stored_tiles(width)] + source.block_type.shape
+    memory = gl.allocate_shared_memory(source.dtype, shape, source.layout)
+    return open_pipeline(memory, 1, readers, stored_tiles(width))
 
 
 # Note [Named barriers]

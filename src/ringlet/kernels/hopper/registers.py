@@ -5,8 +5,6 @@ where 4r + c is its lane. Reshaped to [rows, strips of 8 columns, c, 2], the las
 dimensions lie within a thread.
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -52,7 +50,7 @@ def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _axis_layout(layout: Any, axis: int) -> gl.SliceLayout:
+def _axis_layout(layout: object, axis: int) -> gl.SliceLayout:
     for other in (3, 2, 1, 0):
         layout = layout if other == axis else gl.SliceLayout(other, layout)
     return layout
@@ -73,3 +71,27 @@ def opaque(x: gl.tensor) -> gl.tensor:
     """`x`, through an instruction that Triton may neither move nor drop."""
     OPERANDS: gl.constexpr = "=f,f" if x.dtype == gl.float32 else "=r,r"
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", OPERANDS, [x], x.dtype, False, 1)
+
+
+@gluon.constexpr_function
+def _rounding(dtype: gl.dtype) -> str:
+    return f"cvt.rn.{'bf16' if dtype == gl.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
+
+
+@gluon.jit
+def rounded_now(x: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """`x.to(HALF)`, which Triton may not put off, so that `x` frees its registers."""
+    return gl.inline_asm_elementwise(_rounding(HALF), "=r,f,f", [x], HALF.value, False, 2)
+
+
+@gluon.constexpr_function
+def _widening(dtype: gl.dtype) -> str:
+    if dtype == gl.bfloat16:
+        return "{ .reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, 0xffff0000; }"
+    return "{ .reg .b16 x, y; mov.b32 {x, y}, $2; cvt.f32.f16 $0, x; cvt.f32.f16 $1, y; }"
+
+
+@gluon.jit
+def widened_now(x: gl.tensor) -> gl.tensor:
+    """`x.to(gl.float32)`, which Triton may not do earlier."""
+    return gl.inline_asm_elementwise(_widening(x.dtype), "=r,=r,r", [x], gl.float32, False, 2)

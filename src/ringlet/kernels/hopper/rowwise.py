@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .global_memory import UNIT, GlobalTensor
+from .panels import padded_width
 
 ROWS_AT_ONCE = tl.constexpr(32)
 
@@ -66,10 +67,11 @@ def backward_preprocess(
     heads: tl.tensor,
     queries: tl.tensor,
     padded_queries: tl.tensor,
-    WIDTH: tl.constexpr,
-    ADDS_DQ: tl.constexpr,
+    WIDTH: tl.constexpr,  # of the values
+    DQ_WIDTH: tl.constexpr,  # or 0, if there are no sums
 ) -> None:
     """Compute delta, and clear the sums of dQ and the queues' counts."""
+    gdc_launch_dependents()
     program, in_head = tl.program_id(0), tl.cdiv(padded_queries, ROWS_AT_ONCE)
     head, rows = program // in_head, program % in_head * ROWS_AT_ONCE + tl.arange(0, ROWS_AT_ONCE)
     offsets, real = head.to(tl.int64) * queries + rows, rows < queries
@@ -77,9 +79,10 @@ def backward_preprocess(
     right = _load(dout, head // heads, head % heads, rows, real, WIDTH)
     padding = tl.load(statistics[0] + offsets, real) == float("inf")
     tl.store(statistics[1] + offsets, tl.where(padding, 0.0, tl.sum(left * right, 1)), real)
-    if ADDS_DQ:
-        SIZE: tl.constexpr = ROWS_AT_ONCE * WIDTH
-        tl.store(dq_accum + program.to(tl.int64) * SIZE + tl.arange(0, SIZE), 0.0)
+    if DQ_WIDTH:
+        SIZE: tl.constexpr = ROWS_AT_ONCE * DQ_WIDTH
+        index = tl.arange(0, padded_width(SIZE))
+        tl.store(dq_accum + program.to(tl.int64) * SIZE + index, 0.0, index < SIZE)
     if program == 0:
         tl.store(counts + tl.arange(0, 4), 0)
 
@@ -95,10 +98,13 @@ def backward_postprocess(
     WIDTH: tl.constexpr,
 ) -> None:
     """Put 64 rows of `dq_accumulator`'s sums in order."""
+    gdc_wait()
     program, in_head = tl.program_id(0), padded_queries // 64
     head, rows = program // in_head, program % in_head * 64 - skew + tl.arange(0, 64)
-    sums = tl.load(dq_accum + program.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH))
-    sums = sums.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
+    PADDED: tl.constexpr = padded_width(WIDTH)
+    index = tl.arange(0, 64 * PADDED)
+    sums = tl.load(dq_accum + program.to(tl.int64) * (64 * WIDTH) + index, index < 64 * WIDTH)
+    sums = sums.reshape(PADDED // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, PADDED)
     _store(dq, head // heads, head % heads, rows, (rows >= 0) & (rows < queries), sums)
 
 

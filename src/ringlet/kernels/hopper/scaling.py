@@ -22,17 +22,18 @@ NORM = gl.constexpr(1)
 
 
 class Factors(NamedTuple):
-    """Each of the first two is a pointer to fp32, and the strides of batch, token and head."""
+    """Each of the first three is a pointer to fp32, and the strides of batch, token and head."""
 
     q: Any  # FP8's descales, or the tails of int8 rows
     k: Any
+    v: Any  # the same for all tokens, and only if the variant has `fp8_values`
     of_step: Any  # [slots of K, word and lane]
 
 
 @gluon.jit
 def open_factors(given: gl.tuple, V: gl.constexpr) -> Factors:
     slots = gl.allocate_shared_memory(gl.float32, [V.stages, 32], VECTOR) if V.int8 else 0
-    return Factors(given[0], given[1], slots)
+    return Factors(given[0], given[1], given[2], slots)
 
 
 @gluon.jit
@@ -86,6 +87,13 @@ def of_rows(
         return gl.load(_at(factors.q, *place), real, 1.0) * gl.load(
             _at(factors.k, *place), real, 1.0
         )
+
+
+@gluon.jit
+def of_values(factors: Factors, sizes: Sizes, block_range: BlockRange) -> gl.tensor:
+    return gl.load(
+        _at(factors.v, block_range.batch, gl.to_tensor(0), block_range.head // sizes.group)
+    )
 
 
 @gluon.constexpr_function

@@ -10,6 +10,7 @@ overflow never heals, so `trusted` finds it afterwards. Such rows are computed a
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .compat import uniform
 from .registers import by_lane, half_of
 
 FIXED = gl.constexpr(0)  # see Note [Fixed shift]
@@ -18,6 +19,7 @@ CAREFUL = gl.constexpr(2)  # the same, and safe for scores and values of any siz
 
 # A merge may flush a weight below 2**-126 to zero. Under this limit, that loses less than 2**-30.
 _LARGEST_TOTAL = gl.constexpr(2.0**96)
+_STEEP = gl.constexpr(2.0**32)  # a weight from which large values could overflow
 UNSET = gl.constexpr(-(2.0**127))  # the shift of a row that has seen no key
 
 
@@ -92,6 +94,12 @@ def trusted(shift: gl.tensor, total: gl.tensor, weighted: gl.tensor) -> gl.tenso
     zero_or_nan = gl.convert_layout(gl.sum(weighted * 0.0, 1), total.type.layout)
     in_range = gl.where(shift == UNSET, total == 0, (total > 0.5) & (total < _LARGEST_TOTAL))
     return gl.where(in_range, total + zero_or_nan, float("nan"))
+
+
+@gluon.jit
+def is_steep(weights: gl.tensor) -> gl.tensor:
+    """For one weight in each row, under its first step's shift. NaN doesn't count."""
+    return uniform(gl.max((weights > _STEEP).to(gl.int32), 0)) != 0
 
 
 @gluon.jit

@@ -42,15 +42,22 @@ class StreamK:
     whole_tiles: gl.tensor  # assigned in waves
     share: gl.tensor  # steps of the other tiles for each program; less than `steps`
     shared_steps: gl.tensor  # in all of those tiles
+    adapts: gl.tensor  # 1 or 0: see Note [Steep rows]
 
     @gluon.constexpr_function
     def __init__(
-        self, steps: gl.tensor, whole_tiles: gl.tensor, share: gl.tensor, shared_steps: gl.tensor
+        self,
+        steps: gl.tensor,
+        whole_tiles: gl.tensor,
+        share: gl.tensor,
+        shared_steps: gl.tensor,
+        adapts: gl.tensor,
     ) -> None:
         self.steps = steps
         self.whole_tiles = whole_tiles
         self.share = share
         self.shared_steps = shared_steps
+        self.adapts = adapts
 
     @gluon.jit
     def items(self) -> gl.tensor:
@@ -78,12 +85,12 @@ class StreamK:
         return WorkTile(tile, first, stop)
 
     @gluon.jit
-    def ends_tile(self, work: WorkTile) -> gl.tensor:
-        return (work.first < work.stop) & (work.stop == self.steps)
-
-    @gluon.jit
-    def whole(self, work: WorkTile) -> WorkTile:
-        return WorkTile(work.tile, gl.to_tensor(0), self.steps)
+    def work_of_pass(self, item: gl.tensor, is_second: gl.tensor, failed: gl.tensor) -> WorkTile:
+        """See Note [Second pass]. The program that ended a failed tile computes all of it again."""
+        work = self.work(item)
+        ends_tile = (work.first < work.stop) & (work.stop == self.steps)
+        again = gl.where(ends_tile & (failed >> (item & 31) & 1 != 0), 0, work.stop)
+        return WorkTile(work.tile, gl.where(is_second, again, work.first), work.stop)
 
     @gluon.jit
     def first_contributor(self, work: WorkTile) -> gl.tensor:

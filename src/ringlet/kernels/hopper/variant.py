@@ -11,11 +11,16 @@ from ..common.dropout import PATCH_SPAN
 _PATCH_SPAN = gl.constexpr(PATCH_SPAN)
 
 
+# The fields of a `Variant` that a call's masks and other options set
+OPTIONS = "packed", "key_mask", "bool_mask", "block_mask", "mask_mod", "softcap", "dropout", "bias"
+
+
 @dataclass(frozen=True)
 class Variant:
     """All that is fixed when a kernel is compiled, beside dtypes."""
 
-    width: int  # the head size, rounded up to 64, 128 or 256
+    width: int  # the head size, rounded up: see Note [Panels]
+    value_width: int  # the same for v
     groups: int  # warpgroups, of 64 rows each
     columns: int  # in one step
     stages: int  # steps held in shared memory
@@ -37,6 +42,7 @@ class Variant:
     dropout: bool = False
     fp8: bool = False  # of q and k: see `scaling`
     int8: bool = False
+    fp8_values: bool = False  # see `fp8_values`
 
 
 class Extras(NamedTuple):

@@ -14,7 +14,7 @@ from ...common.softcap import LOG2_E
 from ...common.tile_lists import Tiles, differs_by_head, tile_lists
 from ..global_memory import UNIT
 from ..registers import ROWS
-from ..variant import Extras, Variant, lists_runs, lists_tiles, reads_bits, skew_mask
+from ..variant import OPTIONS, Extras, Variant, lists_runs, lists_tiles, reads_bits, skew_mask
 from . import bias
 from .tables import list_key_runs, packed_bounds
 
@@ -37,17 +37,23 @@ def usable_sms(device: int, call: Call) -> int:
     return max(total - call.spare_multiprocessors, total // 2)  # A slice of a GPU has few.
 
 
-def width_for(*head_sizes: int) -> int:
-    """The columns of a tile. TMA fills those beyond the head size with zeros."""
-    return next(width for width in (64, 128, 256) if width >= max(head_sizes))
+def widths_for(head_size: int, value_size: int, is_8_bit: bool = False) -> tuple[int, int]:
+    """The columns that the GEMMs take of K and of V. TMA fills the rest with zeros.
+
+    Each pair is a kernel to compile, so they differ only for DeepSeek's sizes.
+    """
+    widths = (64, 128, 256) if is_8_bit else (64, 80, 96, 128, 192, 256)
+    width = next(width for width in widths if width >= max(head_size, value_size))
+    return width, 128 if width == 192 and value_size <= 128 else width
 
 
 def option_flags(call: Call) -> dict[str, Any]:
     """The fields of a `Variant` that a call's options set."""
     of_bias = bias.flags_of(call)
     given = call.packing, call.key_mask, None if of_bias else call.mask, call.block_mask
-    names = "packed", "key_mask", "bool_mask", "block_mask", "mask_mod", "softcap", "dropout"
-    values = zip(names, (*given, call.partial_blocks, call.softcap, call.dropout), strict=True)
+    values = zip(
+        OPTIONS[:-1], (*given, call.partial_blocks, call.softcap, call.dropout), strict=True
+    )
     return {name: True for name, value in values if value is not None} | of_bias
 
 

@@ -5,7 +5,6 @@
 Without atomics, a pass over queries takes the place of the postprocess.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from ....common.memory import strides_in
 from ...common.call import Call
 from ...common.sizes import Sizes, sizes_of
 from ...common.tile_lists import differs_by_head
-from ..registers import ROWS
+from ..panels import padded_width
 from ..rowwise import ROWS_AT_ONCE
 from ..variant import Variant
 from . import arguments, bias, binaries, tables, tiling
@@ -69,8 +68,10 @@ class BackwardLaunch:
     def __init__(self, q: Tensor, v: Tensor, call: Call) -> None:
         device, (batch, queries, heads, head_size) = q.get_device(), q.shape
         _, keys, kv_heads, value_size = v.shape
-        self.width = width = arguments.width_for(head_size, value_size)
-        variant = tiling.backward_variant(width, call, by_keys=True)
+        widths = arguments.widths_for(head_size, value_size)
+        variants = tiling.backward_variants(widths, call)
+        variant = variants[0]
+        self.width = width = variant.width
         self.extras = arguments.scalar_extras(call)
         self.has_tensors = bool(arguments.option_flags(call).keys() - {"softcap"})
 
@@ -94,22 +95,15 @@ class BackwardLaunch:
             ),
         ]
 
-        passes = [(variant, slice(1, 3), span)]
-        if width == 256:
-            passes = [
-                (dataclasses.replace(variant, skips_dv=True), slice(1, 2), span),
-                (dataclasses.replace(variant, skips_dk=True), slice(2, 3), span),
-            ]
-        if not variant.adds_dq:
-            passes.append((tiling.backward_variant(width, call, by_keys=False), slice(0, 1), 1))
-        self.passes = [self._pass(q, v, call, *each) for each in passes]
+        self.passes = [self._pass(q, v, call, each, span) for each in variants]
 
         skew = arguments.skew(call.first_query, variant)
         padded = -(-(queries + skew) // variant.columns) * variant.columns
         self.padded_rows = batch * heads * padded
-        self.preprocess = binaries.backward_preprocess(device, q.dtype, width, variant.adds_dq)
+        of_preprocess = padded_width.fn(widths[1]), width * variant.adds_dq
+        self.preprocess = binaries.backward_preprocess(device, q.dtype, *of_preprocess)
         self.preprocess_programs = self.padded_rows // ROWS_AT_ONCE.value
-        self.preprocess_sizes = heads, queries, padded, width, variant.adds_dq
+        self.preprocess_sizes = heads, queries, padded, *of_preprocess
         self.launchers = [self.preprocess, *(each.kernel for each in self.passes)]
         for each in self.passes:
             self.launchers += tables.launchers_for(device, call, each.variant)
@@ -118,17 +112,17 @@ class BackwardLaunch:
         self.workspace_size = -(-(_COUNTS + batch * heads * queries) // 128) * 128
         self.postprocess, self.dq_accum_at = None, 0
         if variant.adds_dq:
-            self.workspace_size += arguments.sm_count(device) * ROWS.value**2
+            self.workspace_size += arguments.sm_count(device) * variant.columns * width
             self.dq_accum_at = 4 * self.workspace_size
             self.workspace_size += self.padded_rows * width
             self.postprocess = binaries.backward_postprocess(device, dtype, width)
             self.postprocess_sizes = heads, queries, padded, skew, width
             self.launchers.append(self.postprocess)
 
-    def _pass(
-        self, q: Tensor, v: Tensor, call: Call, variant: Variant, gradients: slice, span: int
-    ) -> _Pass:
+    def _pass(self, q: Tensor, v: Tensor, call: Call, variant: Variant, span: int) -> _Pass:
         device, by_keys = q.get_device(), variant.rows_are_keys
+        gradients = slice(1 + variant.skips_dk, 3 - variant.skips_dv) if by_keys else slice(0, 1)
+        span = span if by_keys else 1
         sizes = sizes_of(q.shape, v.shape, call, by_keys)
         heads = sizes.heads // span
         tiles = len(q) * heads * arguments.tiles_in_head(sizes, variant)

@@ -18,6 +18,9 @@ from .. import rowwise, tables
 from ..backward import hopper_attention_backward
 from ..forward import hopper_attention_forward
 from ..global_memory import GlobalTensor
+from ..linear import Result, hopper_linears
+from ..linear_schedule import MOST_LAYERS, STEP, Tiling
+from ..panels import stored_width
 from ..registers import ROWS
 from ..tile_scheduler import TileQueue
 from ..variant import Extras, Variant, lists_tiles
@@ -42,7 +45,7 @@ def _unaligned(dtype: torch.dtype) -> torch.Tensor:
 
 
 def _descriptor(dtype: torch.dtype, rows: int, width: int) -> TensorDescriptor:
-    block = [1, 1, rows, width]
+    block = [1, 1, rows, stored_width.fn(width)]
     layout = gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[dtype])
     example = torch.empty(block, dtype=dtype, device="meta")
     return TensorDescriptor.from_tensor(example, block, layout)
@@ -76,6 +79,10 @@ def _statistics() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _compile(kernel: Any, *examples: Any, **options: Any) -> Any:
+    # Triton hashes a kernel's source when it first needs to, and the hash depends on which helpers
+    # it has hashed before. In a fixed order, each process finds what the last one compiled.
+    for each in (hopper_attention_forward, hopper_attention_backward, hopper_linears):
+        each.cache_key  # noqa: B018
     return kernel.warmup(*examples, grid=(1,), enable_fp_fusion=True, **{"num_warps": 4} | options)
 
 
@@ -102,33 +109,35 @@ def clear_semaphores() -> Any:
 def forward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
     """`dtype` is that of q and k."""
     scaled, strided = dtype.itemsize == 1, (_unaligned(torch.float32), _INT, _INT, _INT)
+    value_dtype = torch.bfloat16 if scaled and not variant.fp8_values else dtype
     return _compile(
         hopper_attention_forward,
         _descriptor(dtype, ROWS.value, variant.width),
         _descriptor(dtype, variant.columns, variant.width),
-        _descriptor(torch.bfloat16 if scaled else dtype, variant.columns, variant.width),
+        _descriptor(value_dtype, variant.columns, variant.value_width),
         _global_tensor(out_dtype),
         _unaligned(torch.float32),
         strided,
         _aligned(torch.int32),
-        (_INT,) * 4,
+        (_INT,) * (5 if variant.plain else 4),
         *_sizes_and_extras(variant),
-        (strided,) * 2 if scaled else (),
+        (strided,) * 3 if scaled else (),
         _bias(dtype, variant),
         variant,
-        maxnreg={1: 144, 2: 168, 3: 128}[variant.groups],
+        maxnreg={1: 160, 2: 168, 3: 128}[variant.groups],
         launch_pdl=True,
     )
 
 
 @_one_launcher_each
 def backward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any:
-    heights = 2 * ROWS.value, 2 * ROWS.value, variant.columns, variant.columns
+    heights, widths = (2 * ROWS.value, variant.columns), (variant.width, variant.value_width)
+    sums = 2 if variant.rows_are_keys and not (variant.skips_dk or variant.skips_dv) else 1
     return _compile(
         hopper_attention_backward,
-        *(_descriptor(dtype, rows, variant.width) for rows in heights),
+        *(_descriptor(dtype, rows, width) for rows in heights for width in widths),
         _statistics(),
-        (_global_tensor(out_dtype),) * (1 + (variant.rows_are_keys and variant.width < 256)),
+        (_global_tensor(out_dtype),) * sums,
         _aligned(torch.float32),
         _INT,
         TileQueue(_unaligned(torch.int32), *[_INT] * 4),
@@ -136,14 +145,15 @@ def backward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> An
         _bias(dtype, variant),
         variant,
         maxnreg=168,
+        launch_pdl=True,
     )
 
 
 @_one_launcher_each
-def backward_preprocess(dtype: torch.dtype, width: int, adds_dq: bool) -> Any:
+def backward_preprocess(dtype: torch.dtype, width: int, dq_width: int) -> Any:
     tensors = _global_tensor(dtype), _global_tensor(dtype), _statistics()
     cleared = _aligned(torch.float32), _aligned(torch.int32)
-    return _compile(rowwise.backward_preprocess, *tensors, *cleared, *[_INT] * 3, width, adds_dq)
+    return _compile(rowwise.backward_preprocess, *tensors, *cleared, *[_INT] * 3, width, dq_width)
 
 
 @_one_launcher_each
@@ -154,6 +164,7 @@ def backward_postprocess(dtype: torch.dtype, width: int) -> Any:
         _global_tensor(dtype),
         *[_INT] * 4,
         width,
+        launch_pdl=True,
     )
 
 
@@ -162,6 +173,20 @@ def combine_splits(dtype: torch.dtype, width: int, splits: int) -> Any:
     lse = _unaligned(torch.float32)
     tensors = _global_tensor(torch.float32), lse, _global_tensor(dtype), lse
     return _compile(rowwise.combine_splits, *tensors, *[_INT] * 3, width, splits, launch_pdl=True)
+
+
+@_one_launcher_each
+def linears(dtype: torch.dtype, tiling: Tiling) -> Any:
+    return _compile(
+        hopper_linears,
+        *[_descriptor(dtype, ROWS.value, STEP)] * MOST_LAYERS,
+        *[_descriptor(dtype, tiling.panel_width, STEP)] * MOST_LAYERS,
+        (Result(_aligned(dtype), _INT, _INT, _aligned(dtype)),) * MOST_LAYERS,
+        _aligned(torch.int32),
+        tiling,
+        maxnreg={2: 168, 3: 128}[tiling.groups],
+        launch_pdl=True,
+    )
 
 
 @_one_launcher_each

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ....common.host_time import Memo
 from ....common.memory import strides_in
-from ....quantization import FP8, TAIL
+from ....quantization import FP8, TAIL, descale
 from ...common.call import Call
 from ...common.sizes import Sizes, sizes_of
+from ..panels import padded_width
 from ..registers import ROWS
 from ..stream_k_fixup import record_floats
-from ..variant import Variant
 from . import arguments, bias, binaries, tables, tiling
 from .arguments import geometry, kind_of
 from .backward import BackwardLaunch
@@ -40,8 +40,19 @@ class Earlier(NamedTuple):
 def forward(
     q: Tensor, k: Tensor, v: Tensor, call: Call, earlier: Earlier | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE. Beside a bf16 v, q and k may be FP8 or int8."""
+    """The output and the LSE. All three may be FP8, or q and k int8 beside a bf16 v."""
+    v = _values_to_read(q, v, call)
     return _launch_for(q, v, call, earlier).run(q, k, v, call, earlier)
+
+
+def _values_to_read(q: Tensor, v: Tensor, call: Call) -> Tensor:
+    """In the kernel, each tile of queries converts FP8 again. That pays if a head has only one."""
+    if call.descales is None:
+        return v
+    is_simple = arguments.option_flags(call).keys() <= {"key_mask", "softcap"}
+    if q.shape[1] <= ROWS.value and is_simple and v.shape[3] % 16 == 0:
+        return v
+    return descale(v, call.descales.v, torch.bfloat16)
 
 
 def launcher_of_plan(
@@ -51,7 +62,7 @@ def launcher_of_plan(
     launches: dict[int, _Launch] = {}
 
     def launch(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        blocks = -(-k.shape[1 + is_heads_first] // _KEYS_IN_BLOCK)
+        blocks, v = -(-k.shape[1 + is_heads_first] // _KEYS_IN_BLOCK), _values_to_read(q, v, call)
         if blocks not in launches:
             shorter = launches.get(blocks - 1)
             if shorter and shorter.suits_more_keys:
@@ -71,7 +82,8 @@ def _launch_for(q: Tensor, v: Tensor, call: Call, earlier: Earlier | None) -> "_
         sizes = sizes_of(q.shape, v.shape, call, by_keys=False)
         band = -(-(sizes.hi - sizes.lo) // _KEYS_IN_BLOCK)
     blocks, merges = -(-keys // _KEYS_IN_BLOCK), earlier and earlier.out is not None
-    key = q.device, q.dtype, q.shape, kv_heads, value_size, blocks, band, merges, kind_of(call)
+    tensors = q.device, q.dtype, v.dtype, q.shape, kv_heads, value_size
+    key = tensors, blocks, band, merges, kind_of(call)
     return _launches.get(key) or _launches.keep(key, _Launch(q, v, call, earlier, blocks, band))
 
 
@@ -94,7 +106,8 @@ class _Launch:
         self.q_maps: Memo[Any, tuple[Any, ...]] = Memo(_MOST_ADDRESSES)
         self.latest: _AtLength = -1, None, Memo()
         merges_out = earlier is not None and earlier.out is not None
-        out_dtype = torch.float32 if call.partial or merges_out else v.dtype
+        out_dtype = torch.bfloat16 if self.is_8_bit else v.dtype
+        out_dtype = torch.float32 if call.partial or merges_out else out_dtype
         shape = batch, queries, heads, value_size
         self.out_layout = shape, strides_in(call.memory_order, shape), out_dtype
         self.heads_first_layout = *map(_transposed, self.out_layout[:2]), out_dtype
@@ -109,14 +122,15 @@ class _Launch:
 
         keys = key_blocks * _KEYS_IN_BLOCK
         band = None if band_blocks is None else band_blocks * _KEYS_IN_BLOCK
-        width, flags = arguments.width_for(head_size, value_size), arguments.option_flags(call)
-        self.variant = Variant(
-            width,
-            *tiling.forward_tiling(width, rows, band and min(band, keys), flags, self.is_8_bit),
+        widths = arguments.widths_for(head_size, value_size, self.is_8_bit)
+        flags = arguments.option_flags(call)
+        self.variant = tiling.forward_variant(
+            *(widths, rows, keys, band and min(band, keys)),
             merges_lse=earlier is not None,
             merges_out=merges_out,
             fp8=q.dtype == FP8,
             int8=q.dtype == torch.int8,
+            fp8_values=v.dtype == FP8,
             **flags,
         )
         self.extras = arguments.scalar_extras(call)
@@ -143,13 +157,13 @@ class _Launch:
         launchers = [self.kernel, *tables.launchers_for(device, call, self.variant)]
         launchers += [self.clear] * bool(self.semaphores)
         if splits:
-            block = width, triton.next_power_of_2(splits)
+            block = padded_width.fn(widths[1]), triton.next_power_of_2(splits)
             self.combine = binaries.combine_splits(device, out_dtype, *block)
             self.combine_sizes = heads, rows, splits, *block
             launchers.append(self.combine)
         if call.backward_follows:
             launchers += BackwardLaunch(q, v, call).launchers
-        load_all(f"hopper, {q.dtype}, head sizes to {width}", launchers)
+        load_all(f"hopper, {q.dtype}, head sizes to {widths[0]}", launchers)
 
     def _schedule(self, call: Call, sizes: Sizes, keys: int, band: int | None) -> int:
         """Choose the tile scheduler and its arguments, and return the words that it needs."""
@@ -167,7 +181,7 @@ class _Launch:
             self.variant = dataclasses.replace(variant, plain=True)
             self.programs, *order = tiling.stream_k(tiles, steps, sms, may_cut)
             records = self.programs * variant.groups if order[2] else 0
-            record_words = record_floats.fn(ROWS.value, variant.width)
+            record_words = record_floats.fn(ROWS.value, padded_width.fn(variant.value_width))
             words = records * record_words
             if records:
                 self.semaphores = records, record_words
@@ -282,17 +296,18 @@ class _Launch:
         return (of_q[0], of_q[2], of_q[2] * self.q_shape[1], of_q[3]) if self.packs_gqa else of_q
 
     def _factors(self, q: Tensor, k: Tensor, call: Call) -> tuple[Any, ...]:
-        """The first two fields of `scaling.Factors`."""
+        """The first three fields of `scaling.Factors`."""
         if call.descales is not None:
             by_row = not self.packs_gqa  # or else all rows are one query's
             return tuple(
-                [(x, x.stride(0), x.stride(1) * by_row, x.stride(2)) for x in call.descales[:2]]
+                [(x, x.stride(0), x.stride(1) * by_row, x.stride(2)) for x in call.descales]
             )
         tails = [
             (x.data_ptr() + self.q_shape[3], strides)
             for x, strides in ((q, self._row_strides(q.stride())), (k, k.stride()))
         ]
-        return tuple([(address, *[n // 4 for n in strides[:3]]) for address, strides in tails])
+        of_q, of_k = [(address, *[n // 4 for n in strides[:3]]) for address, strides in tails]
+        return of_q, of_k, (0, 0, 0, 0)
 
 
 def _transposed(x: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,8 +5,10 @@ from typing import Any
 
 from ...common.call import Call
 from ...common.sizes import Sizes
+from ..compat import FITS_LEAN_STEPS, FITS_THREE_GROUPS_ON_PANELS
+from ..panels import padded_width
 from ..registers import ROWS
-from ..variant import Variant
+from ..variant import OPTIONS, Variant
 from .arguments import is_banded, option_flags
 
 # Stream-K's fix-up takes about as long as this many steps.
@@ -14,35 +16,46 @@ _FIXUP_COST = 2
 # A failed shared tile is redone whole by one program. So that this stays within a bounded multiple
 # of the usual time, Stream-K may shorten the kernel to this fraction at most.
 _SHORTEST = 0.8
+# Looking for steep rows takes about a twentieth of a step, so shorter tiles leave it out.
+_LEAST_TO_ADAPT = 16
 # Split-KV has to save this many steps. That is about what its second launch costs the host.
 _SPLITTING_COST = 8
 # Storing a tile's gradients in fp32 and summing them later takes about this many steps.
 _SUMMING_COST = 8
 
 
-def forward_tiling(
-    width: int, rows: int, band: int | None, options: dict[str, Any], eight_bit: bool = False
-) -> tuple[int, int, int]:
-    """Warpgroups, keys in a step, and stages.
+def forward_variant(
+    widths: tuple[int, int], rows: int, keys: int, band: int | None, **fields: Any
+) -> Variant:
+    """`band` is the most keys that a banded row sees, and `fields` are the rest of the variant."""
+    return Variant(*widths, *_forward_tiling(widths[0], rows, keys, band, fields), **fields)
 
-    `band` is the most keys that a banded row sees, and `options` are from `option_flags`.
-    """
-    columns, stages = {64: (128, 4), 128: (128, 2), 256: (64, 2)}[width]  # as shared memory allows
-    busy = bool(options)  # They take registers.
-    if options.get("bias") == "full":  # Its tiles take shared memory.
+
+def _forward_tiling(
+    width: int, rows: int, keys: int, band: int | None, fields: dict[str, Any]
+) -> tuple[int, int, int]:
+    """Warpgroups, keys in a step, and stages, as shared memory allows."""
+    columns, stages = {64: (128, 4), 192: (64, 3), 256: (64, 2)}.get(width, (128, 2))
+    busy = any(map(fields.get, OPTIONS))  # They take registers.
+    is_8_bit = fields.get("fp8") or fields.get("int8")
+    if fields.get("fp8_values"):
+        return 1, columns, 4
+    if fields.get("bias") == "full":  # Its tiles take shared memory.
         return 2, 128 if width == 64 else 64, 3
-    if eight_bit and width == 128:  # 8-bit keys leave room for more stages.
+    if is_8_bit and width == 128:  # 8-bit keys leave room for more stages.
         stages = 3 if busy else 4
     if rows <= ROWS.value and width <= 128 and not busy:
         return 1, columns, stages
-    if width > 64:
+    if width > 96 or busy or (band is not None and band < 4096):
         return 2, columns, stages
-    # Here the softmax takes as long as the GEMMs, and a third warpgroup hides it better. But
+    if width == 64 and keys <= columns and not is_8_bit:  # In one step, nothing would overlap.
+        return 2, 64, stages
+    # Here the softmax takes about as long as the GEMMs, and a third warpgroup hides it better. But
     # taller tiles waste more, both past the last query and along the edge of a band.
     wasted = -rows % (3 * ROWS.value) - -rows % (2 * ROWS.value)
-    if busy or (band is not None and band < 4096) or wasted > rows // 8:
+    if wasted > rows // 16 or not (width == 64 or FITS_THREE_GROUPS_ON_PANELS):
         return 2, columns, stages
-    return 3, columns, 3  # See Note [Named barriers].
+    return 3, 128 if width == 64 else 64, 3  # Registers limit the step; named barriers, the stages.
 
 
 def stream_k(tiles: int, steps: int, sms: int, may_share: bool) -> tuple[int, ...]:
@@ -50,9 +63,10 @@ def stream_k(tiles: int, steps: int, sms: int, may_share: bool) -> tuple[int, ..
     waves, left_over = divmod(tiles, sms)
     even_share = -(-left_over * steps // sms)
     share = max(even_share, math.ceil(steps * (_SHORTEST - waves)), steps // 8, 1)
+    adapts = int(may_share and waves > 0 and steps >= _LEAST_TO_ADAPT)
     if may_share and left_over and share + _FIXUP_COST < steps:
-        return sms, steps, tiles - left_over, share, left_over * steps
-    return min(tiles, sms), steps, tiles, 0, 0
+        return sms, steps, tiles - left_over, share, left_over * steps, adapts
+    return min(tiles, sms), steps, tiles, 0, 0, adapts
 
 
 def splits_for(tiles: int, steps: int, sms: int) -> int:
@@ -61,22 +75,25 @@ def splits_for(tiles: int, steps: int, sms: int) -> int:
     return splits if steps - -(-steps // splits) >= _SPLITTING_COST else 1
 
 
-def backward_variant(width: int, call: Call, by_keys: bool) -> Variant:
-    """Steps are as wide as the registers allow, beside one accumulator or two."""
+def backward_variants(widths: tuple[int, int], call: Call) -> list[Variant]:
+    """The passes: over the keys for dK and dV, and over the queries unless those add to dQ."""
     options = option_flags(call)
-    if not by_keys:  # The other pass adds the bias's gradient.
-        options.pop("bias_grad", None)
-    busy, has_tiles = options.keys() & {"softcap", "dropout"}, options.get("bias") == "full"
-    columns = 64 if width == 256 or has_tiles or (width == 128 and (by_keys or busy)) else 128
-    return Variant(
-        width,
-        groups=2,
-        columns=columns,
-        stages=2 if columns * width == 128 * 128 or (has_tiles and width == 128) else 3,
-        rows_are_keys=by_keys,
-        adds_dq=by_keys and columns * width == 2 * 64 * 64 and not call.deterministic,
-        **options,
-    )
+    width, has_tiles = padded_width.fn(widths[0]), options.get("bias") == "full"
+    busy = bool(options.keys() & {"softcap", "dropout"})
+
+    def variant(by_keys: bool, **fields: Any) -> Variant:
+        """Steps are as wide as the registers allow, beside one accumulator or two."""
+        columns = 64 if width == 256 or has_tiles or (width == 128 and (by_keys or busy)) else 128
+        is_large = columns * width == 128 * 128 or (has_tiles and width == 128)
+        fields = options | fields | {"rows_are_keys": by_keys}
+        return Variant(*widths, 2, columns, 2 if is_large else 3, **fields)
+
+    by_queries = variant(False, bias_grad="")  # A pass over the keys adds the bias's gradient.
+    if widths[1] > 128 or (width == 256 and (busy or not FITS_LEAN_STEPS)):
+        return [variant(True, skips_dv=True), variant(True, skips_dk=True), by_queries]
+    if call.deterministic or (width == 64 and has_tiles):  # Each warpgroup needs 64 x 64 of dQ.
+        return [variant(True), by_queries]
+    return [variant(True, adds_dq=True)]
 
 
 def span_for(call: Call, sizes: Sizes, variant: Variant, tiles: int, sms: int) -> int:
