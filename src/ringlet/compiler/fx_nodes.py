@@ -49,8 +49,9 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
-def call(op: Callable[..., Any], first: fx.Node, *others: fx.node.Argument) -> fx.Node:
+def call(op: Callable[..., Any], first: fx.Node | list[fx.Node], *others: Any) -> fx.Node:
     """A new node, at the graph's point of insertion."""
-    node = first.graph.call_function(op, (first, *others))
+    graph = (first if isinstance(first, fx.Node) else first[0]).graph
+    node = graph.call_function(op, (first, *others))
     node.meta["val"] = op(*fx.map_arg(node.args, value_of))
     return node

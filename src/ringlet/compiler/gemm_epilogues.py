@@ -54,7 +54,7 @@ def move_bias(linear: fx.Node) -> None:
 
     The reader adds it in fp32, so the GEMM's result is still rounded only once.
     """
-    if linear.kwargs or not all(map(_is_generated, readers(linear))):
+    if linear.kwargs or not all(map(is_generated, readers(linear))):
         return
     bias, x, weight = arguments_of(linear)
     with linear.graph.inserting_before(linear):
@@ -63,7 +63,7 @@ def move_bias(linear: fx.Node) -> None:
     linear.target, linear.args = aten.add.Tensor, (gemm, bias)
 
 
-def _is_generated(node: fx.Node) -> bool:
+def is_generated(node: fx.Node) -> bool:
     """Whether Inductor writes its kernel, which can then add a bias at no cost."""
     tags = set(getattr(node.target, "tags", ()))
     return node.target is aten.cat.default or bool(

@@ -21,7 +21,7 @@ class InductorPass(CustomGraphPass):
         for target, rewrite in self._rewrites:
             try:
                 # `find_nodes` wouldn't know the targets that earlier rewrites have changed.
-                for node in [x for x in graph.nodes if x.target is target]:
+                for node in [x for x in graph.nodes if x.target == target]:
                     rewrite(node)
             except (AttributeError, TypeError) as error:
                 logging.getLogger("ringlet").warning(
