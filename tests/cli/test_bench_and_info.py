@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 
 from ringlet import ContextParallelConfig as Config
 from ringlet.cli import app
+from ringlet.cli.bench import all_gpus, scaling
 from ringlet.cli.bench.fake_communication import one_rank_of
 from ringlet.cli.bench.workloads import EAGER, PRESETS, Workload, parse
 from ringlet.parallel.mesh import mesh_for
-from tests.support.cases import noise
-from tests.support.commands import python
+from tests.support.cases import GPU, noise
+from tests.support.commands import TORCHRUN, python
 from tests.support.watching import watching_attention
 
 
@@ -203,16 +204,53 @@ def test_plan_projects_a_whole_generation():
         ringlet("plan", "llama-8b-128k", "--generation")
 
 
-def test_bench_starts_real_ranks_where_there_are_devices_for_them(monkeypatch):
+def test_bench_starts_real_ranks_on_all_gpus_and_outlives_a_failure(monkeypatch, tmp_path):
     def run(command):
         assert command[0] == sys.executable
+        if "1x2x32x16" in command[-2]:
+            return SimpleNamespace(returncode=1)
         done = python(*command[1:])
         assert done.returncode == 0, done.stderr
         return done
 
-    scaling = sys.modules["ringlet.cli.bench.scaling"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(scaling, "accelerators", lambda: 2)
+    for module in (scaling, all_gpus):
+        monkeypatch.setattr(module, "accelerators", lambda: 2)
     monkeypatch.setattr(scaling, "subprocess", SimpleNamespace(run=run))
-    printed = ringlet("bench", "1x2x64x16", "--ring", "2", "--rounds", "1", "--dtype", "float32")
-    assert "attention, ring 2\n" in printed and "excluded" not in printed
+    jobs = [all_gpus._JOBS[0]._replace(shape=shape) for shape in ("1x2x32x16", "1x2x64x16")]
+    monkeypatch.setattr(all_gpus, "_JOBS", jobs)
+    files = ["--json", str(tmp_path / "a.json"), "--chart", str(tmp_path / "a.svg")]
+    printed = ringlet("bench", "--all-gpus", "--rounds", "1", "--dtype", "float32", *files)
+    assert printed.count("attention, ring 2\n") == 2 and "excluded" not in printed
+    failed, timed = json.loads((tmp_path / "a.json").read_text())["workloads"]
+    assert "The 2 ranks failed" in failed["results"][0]["skipped"]
+    assert all(result["ms"] > 0 for result in timed["results"])
+
+
+@pytest.mark.parametrize("gpus", [2, 3, 8])
+def test_every_job_takes_all_gpus(monkeypatch, gpus):
+    monkeypatch.setattr(all_gpus, "accelerators", lambda: gpus)
+    points = all_gpus.points_on_all_gpus(None, "auto", "bfloat16", 7)
+    assert {point.job for point in points} == {"step", "vae", "generation"}
+    for point in points:
+        scaling.check_point(point)
+        assert point.ranks == gpus
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "this machine has 1"), (["tiny"], "Leave out shapes"), (["--fp8"], "Leave out --fp8")],
+)
+def test_all_gpus_refuses(monkeypatch, arguments, message):
+    monkeypatch.setattr(all_gpus, "accelerators", lambda: 1)
+    with pytest.raises(ValueError, match=message):
+        ringlet("bench", "--all-gpus", *arguments)
+
+
+@GPU
+@pytest.mark.parametrize("job", ["--model", "--generation"])
+def test_bench_times_real_ranks_over_nccl(job):
+    command = ["-m", "ringlet", "bench", "tiny", job, "--ulysses", 2, "--rounds", 1]
+    done = python(*TORCHRUN, "--nproc-per-node=2", *command)
+    assert done.returncode == 0, done.stderr
+    assert "Ulysses 2" in done.stdout and "excluded" not in done.stdout

@@ -1,4 +1,4 @@
-"""The command's arguments, and its table and JSON."""
+"""The command's arguments, and its report."""
 
 import dataclasses
 import enum
@@ -12,40 +12,22 @@ from typing import Annotated, Any
 import torch
 import torch.distributed as dist
 from rich.console import Console
-from rich.table import Table
 from typer import Argument, Option
 
 from ...backends.registry import canonical
 from ...dispatch.arguments import sparsity_share
 from ...dispatch.calls import explain
 from ..info import machine
+from .all_gpus import measure_each, points_on_all_gpus
 from .baselines import Implementation, in_fp8, installed_peers, ringlet_on
 from .chart import check_chart, draw_chart
 from .decoders import DECODERS, STOCK, measure_decoder
 from .measure import measure
 from .scaling import Point, check_point, degrees_of_job, degrees_to_measure, measure_point
+from .table import JOB_COLUMNS, KERNEL_COLUMNS, show
 from .workloads import EAGER, PRESETS, Workload, parse
 
 _ON_CPU = "1x4x1024x64"  # A preset would take hours there.
-_COLUMNS = {
-    "ms": ("ms", ".3f"),
-    "tflops": ("TFLOP/s", ".3g"),
-    "speedup": ("vs peers", ".2f"),
-    "error": ("error", ".1e"),
-    "host_us": ("host us", ".0f"),
-    "memory_mib": ("MiB", ".1f"),
-}
-_SCALING_COLUMNS = {
-    "ms": ("ms", ".2f"),
-    "over_ringlet": ("over Ringlet's", ".2f"),
-}
-_JOB_COLUMNS = {
-    "step": _SCALING_COLUMNS | {"difference": ("from the first", ".1e")},
-    "vae": _SCALING_COLUMNS | {"memory_mib": ("MiB", ".0f")},
-    "generation": _SCALING_COLUMNS
-    | {f"{part.lower()}_ms": (part, ".1f") for part in ("text", "steps", "VAE", "output")}
-    | {"first_call_s": ("first call, s", ".1f")},
-}
 
 
 class Dtype(str, enum.Enum):
@@ -59,8 +41,8 @@ def bench(
         list[str] | None,
         Argument(
             help=f"Batch x heads x tokens x head size, as {_ON_CPU}, or a preset: "
-            f"{', '.join([*PRESETS, *EAGER])}, eager, sweep. Heads may be 32:8, and tokens "
-            "queries:keys. Or a .pt file of a model's own q, k and v."
+            f"{', '.join([*PRESETS, *EAGER])}, eager, sweep. Heads may be 32:8, tokens "
+            "queries:keys, and the head size q's:v's. Or a .pt file of a model's own q, k and v."
         ),
     ] = None,
     backend: Annotated[list[str] | None, Option(help="Ours to measure; may be repeated.")] = None,
@@ -110,6 +92,10 @@ def bench(
     sparsity: Annotated[
         float, Option(help="Add that sparsity. A model's step is then past the exact first ones.")
     ] = 0.0,
+    all_gpus: Annotated[
+        bool,
+        Option("--all-gpus", help="Time attention, steps, VAEs and generations on real ranks."),
+    ] = False,
 ) -> None:
     """Measure Ringlet beside every installed peer. With no shape, a GPU runs all presets."""
     on_gpu = torch.cuda.is_available()
@@ -129,6 +115,11 @@ def bench(
     if chart:
         check_chart(chart)
     jobs = [name for name, given in {"generation": generation, "vae": vae}.items() if given]
+    if all_gpus:
+        others = {"ring": ring, "ulysses": ulysses, "cfg": cfg, "peer": peer, "model": model}
+        others = flags | others | dict.fromkeys(jobs, True) | {"backend twice": len(backends) > 1}
+        if given := ["shapes"] * bool(shapes) + [f"--{x}" for x, value in others.items() if value]:
+            raise ValueError(f"--all-gpus has jobs of its own. Leave out {given[0]}.")
     model = model or bool(jobs)
     if cfg and not generation:
         raise ValueError(f"--cfg is {cfg}, which is for a whole generation. Add --generation.")
@@ -137,12 +128,18 @@ def bench(
             f"--sparsity is {sparsity}, which is timed in one forward. Leave out "
             f"--{jobs[0] if jobs else 'backward'}."
         )
-    if layers and not model:
+    if layers and not (model or all_gpus):
         raise ValueError(f"--layers is {layers}, which is for a model. Add --model.")
 
     console = Console(markup=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
     report: dict[str, Any] = {**machine(), "dtype": dtype.value, "rounds": rounds}
-    if model or ring or ulysses:
+    peer_names = {"diffusers", "diffusers on one device", STOCK}
+    if all_gpus:
+        points = points_on_all_gpus(layers, backends[0], dtype.value, rounds)
+        for point in points:
+            check_point(point)
+        measured = _show_steps(console, measure_each(points))
+    elif model or ring or ulysses:
         unused = {"backward": backward, "graph": graph, "fp8": fp8, "peer": peer, "eager": eager}
         unused |= {"causal": causal and model, "backend twice": len(backends) > 1}
         if given := [f"--{name}" for name, value in unused.items() if value]:
@@ -170,7 +167,6 @@ def bench(
             check_point(point)
         shared = device, getattr(torch, dtype.value), layers, backends[0], rounds
         of_decoders = (each for name in decoders for each in measure_decoder(name, *shared))
-        peer_names = {"diffusers", "diffusers on one device", STOCK}
         measured = _show_steps(console, itertools.chain(of_decoders, map(measure_point, points)))
     else:
         chosen = {flag: given for flag, given in flags.items() if given}
@@ -204,11 +200,11 @@ def bench(
 
 def _show_steps(console: Console, measurements: Iterator[Any]) -> Iterator[dict[str, Any]]:
     for measured in filter(None, measurements):
-        _show(
+        show(
             console,
             measured["name"],
             measured["results"],
-            _JOB_COLUMNS[measured.get("job", "step")],
+            JOB_COLUMNS[measured.get("job", "step")],
         )
         yield measured
     if dist.is_initialized():
@@ -234,11 +230,11 @@ def _measure_kernels(
             if workload.fp8 or workload.quantize:
                 entered += [in_fp8(x, exact=workload.fp8) for x in peers if "FA3" in x.name]
             rows = list(map(dataclasses.asdict, measure(workload, tensors, entered, rounds)))
-        _show(
+        show(
             console,
             f"{name}: {workload}" if name in PRESETS | EAGER else str(workload),
             rows,
-            _COLUMNS,
+            KERNEL_COLUMNS,
         )
         yield {"name": name, **workload._asdict(), "results": rows}
 
@@ -265,19 +261,3 @@ def _ours(backend: str, workload: Workload, tensors: list[torch.Tensor]) -> list
     if workload.quantize or workload.fp8:
         ours.append(in_fp8(ours[0], exact=workload.fp8))
     return ours
-
-
-def _show(
-    console: Console, title: str, rows: list[dict[str, Any]], columns: dict[str, tuple[str, str]]
-) -> None:
-    table = Table("", box=None)
-    for heading, _ in columns.values():
-        table.add_column(heading, justify="right")
-    for row in rows:
-        values = [(row.get(field), form) for field, (_, form) in columns.items()]
-        if not row.get("skipped"):
-            table.add_row(row["name"], *("-" if x is None else format(x, f) for x, f in values))
-    console.print(f"\n{title}", table, sep="\n")
-    for row in rows:
-        if row.get("skipped"):
-            console.print(f" {row['name']} skipped: {row['skipped']}")

@@ -19,9 +19,9 @@ def error_meter(workload: Workload, tensors: list[Tensor]) -> Callable[[list[Ten
     a whole batch entry, averaged over the entries.
     """
     if workload.backward or not workload.file:
-        exact = _exact_answer(workload, tensors)
+        exact = _exact_answer(workload, tensors).flatten()
         return lambda found: (
-            (torch.cat([*map(_first_head, found)]) - exact).norm() / exact.norm()
+            (torch.cat([_first_head(x).flatten() for x in found]) - exact).norm() / exact.norm()
         ).item()
     (batch, _, heads, _), answers = tensors[0].shape, []
     for entry, head in itertools.product(range(batch), range(heads)):
@@ -72,4 +72,4 @@ def _exact_answer(workload: Workload, tensors: list[Tensor]) -> Tensor:
         rows.append(out.detach()[0])
     if q.grad is None or k.grad is None or v.grad is None:
         return torch.cat(rows)
-    return torch.cat([q.grad[0], k.grad, v.grad])
+    return torch.cat([x.flatten() for x in (q.grad[0], k.grad, v.grad)])

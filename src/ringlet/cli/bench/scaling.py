@@ -36,6 +36,10 @@ Step = Callable[[], Tensor]
 _TITLES = {"step": "one step", "generation": "a whole generation", "vae": "the VAE's decoding"}
 
 
+class RanksError(RuntimeError):
+    pass
+
+
 class Point(NamedTuple):
     """One measurement: what runs, and on which ranks."""
 
@@ -143,14 +147,17 @@ def measure_point(point: Point) -> dict[str, Any] | None:
             result["over_ringlet"] = result["ms"] / results[OURS]["ms"]
     if launched and dist.get_rank():
         return None
+    return title_of(point, is_faked) | {"results": list(results.values())}
+
+
+def title_of(point: Point, is_faked: bool) -> dict[str, Any]:
     degrees = {"cfg": point.cfg, "ring": point.ring, "Ulysses": point.ulysses}
     place = " x ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one device"
     parts = [point.shape, _TITLES[point.job] if point.is_model else "attention"]
     parts += ["causal"] * point.causal + [f"{point.layers} layers"] * bool(point.layers)
     parts += [f"sparsity {point.sparsity}"] * bool(point.sparsity)
     parts.append(f"one rank of {place}, wire time excluded" if is_faked else place)
-    title = {"name": ", ".join(parts), **point._asdict(), "wireless": is_faked}
-    return title | {"results": list(results.values())}
+    return {"name": ", ".join(parts), **point._asdict(), "wireless": is_faked}
 
 
 def _launch(point: Point) -> dict[str, Any]:
@@ -159,7 +166,7 @@ def _launch(point: Point) -> dict[str, Any]:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         torchrun += [f"--nproc-per-node={point.ranks}", "-m", __name__]
         if subprocess.run([sys.executable, *torchrun, json.dumps(point), file]).returncode:
-            raise RuntimeError(f"The {point.ranks} ranks failed. Their errors are above.")
+            raise RanksError(f"The {point.ranks} ranks failed. Their errors are above.")
         return json.loads(file.read_text("utf-8"))
 
 

@@ -33,6 +33,7 @@ class Workload(NamedTuple):
     file: str | None = None  # that holds q, k and v, in place of noise
     eager: bool = False  # wall time of a loop, host included; a backward comes with its forward
     grows: bool = False  # each call has one more key than the last, as in decoding
+    value_size: int | None = None  # if it isn't the head size
 
     def __str__(self) -> str:
         chosen = list(self._asdict().items())[1:]
@@ -42,12 +43,12 @@ class Workload(NamedTuple):
     def tensors(self, device: torch.device, dtype: torch.dtype) -> list[torch.Tensor]:
         """q, k, v and the output's gradient, as [batch, tokens, heads, size]."""
         batch, heads, tokens, size = self.shape
-        like_q = batch, self.queries or tokens, heads, size
-        like_k = batch, tokens, self.kv_heads or heads, size
+        like_q = batch, self.queries or tokens, heads
+        like_k, value_size = (batch, tokens, self.kv_heads or heads), self.value_size or size
+        shapes = (*like_q, size), (*like_k, size), (*like_k, value_size), (*like_q, value_size)
         generator = torch.Generator(device).manual_seed(0)
         *qkv, dout = (
-            torch.randn(shape, device=device, dtype=dtype, generator=generator)
-            for shape in (like_q, like_k, like_k, like_q)
+            torch.randn(shape, device=device, dtype=dtype, generator=generator) for shape in shapes
         )
         if self.file:
             saved = torch.load(self.file, device)
@@ -100,7 +101,7 @@ class Workload(NamedTuple):
 
     @property
     def operations(self) -> float:
-        """Floating-point operations on visible pairs. Backward counts 2.5 times the forward."""
+        """Floating-point operations on visible pairs, of two GEMMs forward and five backward."""
         batch, heads, tokens, size = self.shape
         right = 0 if self.causal or self.window is not None else None
         pairs = -self.key_gap * tokens * (tokens // 16)
@@ -111,7 +112,9 @@ class Workload(NamedTuple):
             pairs += block.area if block else 0
         if self.kept:
             pairs = pairs // (tokens // _BLOCK) * round(self.kept * (tokens // _BLOCK))
-        return 4 * batch * heads * pairs * size * (2.5 + self.eager if self.backward else 1)
+        forward = size + (self.value_size or size)
+        both = 2 * forward + size + self.eager * forward
+        return 2 * batch * heads * pairs * (both if self.backward else forward)
 
 
 def _by_head(descale: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -141,6 +144,8 @@ PRESETS = {
     "causal-backward": Workload(_TRAINING, causal=True, backward=True),
     "dropout": Workload(_TRAINING, causal=True, dropout_p=0.1),
     "dropout-backward": Workload(_TRAINING, causal=True, dropout_p=0.1, backward=True),
+    "deepseek": Workload((1, 16, 8192, 192), causal=True, value_size=128),
+    "deepseek-backward": Workload((1, 16, 8192, 192), causal=True, backward=True, value_size=128),
     "window": Workload((1, 32, 16384, 128), causal=True, window=4096),
     "key-mask": Workload((2, 24, 4608, 128), key_gap=True),
     "packed": Workload((1, 32, 32768, 128), causal=True, sequences=12),
@@ -158,6 +163,7 @@ EAGER = {  # Here the host's time can exceed the kernel's.
     "train-2048": Workload((2, 32, 2048, 128), **_EAGER_TRAINING),
     "train-4608": Workload((1, 24, 4608, 128), **_EAGER_TRAINING),
     "decode": Workload((4, 32, 4000, 128), kv_heads=8, queries=1, eager=True, grows=True),
+    "decode-32k": Workload((4, 32, 32768, 128), kv_heads=8, queries=1, eager=True, grows=True),
     "short-forward": Workload((2, 8, 256, 64), eager=True),
 }
 
@@ -216,11 +222,14 @@ def _describe_file(name: str) -> Workload:
 def _parse_shape(name: str) -> Workload:
     number = r"([1-9]\d*)"
     if match := re.fullmatch(
-        f"{number}x{number}(?::{number})?x(?:{number}:)?{number}x{number}", name
+        f"{number}x{number}(?::{number})?x(?:{number}:)?{number}x{number}(?::{number})?", name
     ):
-        batch, heads, kv_heads, queries, tokens, size = (int(n or 0) for n in match.groups())
+        batch, heads, kv_heads, queries, tokens, size, value_size = (
+            int(n or 0) for n in match.groups()
+        )
         if heads % (kv_heads or 1) == 0:
-            return Workload((batch, heads, tokens, size), kv_heads or None, queries or None)
+            shape = batch, heads, tokens, size
+            return Workload(shape, kv_heads or None, queries or None, value_size=value_size or None)
     raise ValueError(
         f"The shape {name!r} is unknown. Give batch x heads x tokens x head size, such as "
         "1x24x4608x128, or 1x32:8x1:4096x128 for 32 heads that share 8, and 1 query of 4096 keys. "
