@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,11 @@ from hypothesis import HealthCheck, settings
 if "PYTEST_XDIST_WORKER" in os.environ:  # Idle threads spin, on cores that other workers need.
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+
+if sys.platform == "linux":
+    # Ranks outnumber the cores. A gloo thread that wakes would push aside the thread whose lock it
+    # needs, and then spin on that lock. In this policy, which children inherit, it waits its turn.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 if not torch.cuda.is_available():
     # Triton reads this on import. Its interpreter then runs the portable kernel.
