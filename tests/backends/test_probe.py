@@ -9,6 +9,7 @@ import ringlet
 from ringlet.backends import probe
 from ringlet.backends.contract import MergingBackend
 from ringlet.backends.reference import Reference
+from ringlet.quantization import FP8
 from tests.standins import standing_in
 from tests.support.cases import noise
 
@@ -20,8 +21,14 @@ class Faulty(Reference, MergingBackend):
     def forward(self, q, k, v, call):
         if isinstance(self.fault, Exception):
             raise self.fault
+        if call.descales:
+            assert call.descales.q.shape == call.descales.k.shape == (*q.shape[:2], k.shape[2])
+            q, k, v = (
+                x.bfloat16() * y[0, 0, 0] for x, y in zip((q, k, v), call.descales, strict=True)
+            )
         out, lse = super().forward(q, k, v, call)
         out[0, -1, -1] *= 1.1 if self.fault == "one row" else 1
+        out *= 1.1 if self.fault == "decoding" and q.shape[1] == 1 else 1
         lse[0, -1, -1] += 0.01 if self.fault == "one LSE" else 0
         return out.to(q.dtype), lse
 
@@ -47,6 +54,27 @@ def test_a_single_wrong_row_fails_it(fault):
         Faulty(fault), problem(*([] if fault else ["packed", "causal"])), "upgrade"
     )
     assert "is off by" in reason and reason.endswith("; upgrade") if fault else reason is None
+
+
+@pytest.mark.parametrize("eight_bit", [None, FP8])
+@pytest.mark.parametrize("fault", [None, "decoding"])
+def test_a_fault_that_only_decoding_shows_fails_it(fault, eight_bit):
+    reason = probe.probe(Faulty(fault), problem("window", "key_mask"), "upgrade", eight_bit)
+    assert "is off by" in reason if fault else reason is None
+
+
+def test_its_sample_is_long_enough_for_hopper_to_follow_steep_rows(monkeypatch):
+    tiling = pytest.importorskip("ringlet.kernels.hopper.host.tiling")
+    monkeypatch.setattr(probe._Probe, "verdict", lambda self: samples.append(self._sample))
+    samples = []
+    probe.probe(Faulty(None), problem(), "upgrade")
+    [sample] = samples
+    for width in (64, 80, 128, 192):
+        variant = tiling.forward_variant((width, width), sample.queries, sample.keys, None)
+        tiles = sample.heads * math.ceil(sample.queries / (64 * variant.groups))
+        steps = math.ceil(sample.keys / variant.columns)
+        *_, share, _, adapts = tiling.stream_k(tiles, steps, 132, may_share=True)
+        assert share and adapts, variant
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Hopper(MergingBackend):
     ) -> str | None:
         if not _host().TESTED_ON_GPU:
             return probe(self, problem, _ADVICE, eight_bit)
-        # No GPU has run the kernels for partial blocks yet.
+        # Partial blocks have had the least time on a GPU, so they are probed on any version.
         return probe(self, problem, REPORT, eight_bit) if "mask_mod" in problem.features else None
 
     def reads(self, dtype: torch.dtype, problem: Problem) -> bool:

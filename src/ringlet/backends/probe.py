@@ -27,6 +27,7 @@ from .problem import Problem
 from .reference import Reference
 
 _KV_HEADS = 2
+_IN_DECODING = {"causal", "window", "key_mask", "softcap", "deterministic"}
 _VENDORS_ROUNDING = 0.02  # far above that of bf16, and far below the effect of any wrong option
 _INT8_ERROR = 0.06  # a weight and a sum of weights, each 3% off: see Note [Approximate exponential]
 
@@ -41,8 +42,9 @@ def probe(
     It runs once for each device, dtype, head size and set of options. Running out of memory says
     nothing about a kernel, so that is raised, and the next call probes again.
     """
-    if isinstance(backend, MergingBackend):  # Ours get more tiles than SMs, to run Stream-K.
-        tokens, group = 1700, 8
+    if isinstance(backend, MergingBackend):
+        # Ours get more tiles than SMs, to run Stream-K, and enough keys for Note [Steep rows].
+        tokens, group = 2100, 8
     else:
         tokens, group = 200, max(problem.heads // max(problem.kv_heads, 1), 1)
     sample = replace(problem, batch=1, queries=tokens, keys=tokens, ring_degree=1)
@@ -72,6 +74,8 @@ class _Probe:
         if not self._eight_bit:
             passes += [self._merge_error] * self._is_ours
             passes += [self._backward_error] * ("backward" in sample.features)
+        if self._is_ours and self._eight_bit != torch.int8 and sample.features <= _IN_DECODING:
+            passes.append(self._decoding_error)
         calls = [self._call()]
         if isinstance(self._backend, BiasBackend) and sample.features & DENSE_MASKS:
             calls = _with_hard_masks(calls[0], sample)
@@ -102,8 +106,9 @@ class _Probe:
             return _INT8_ERROR
         return 2 * torch.finfo(self._sample.dtype).eps
 
-    def _forward_error(self, call: Call) -> Tensor:
+    def _forward_error(self, call: Call, queries: int | None = None) -> Tensor:
         q, _, k, v = self._noise()
+        q = q[:, :queries]
         if self._is_ours:  # This key overflows the fixed shift in half of the heads.
             k[:, -1, 0] *= 100 if self._eight_bit else 300
         given, real, descales = [q, k, v], [q, k, v], None
@@ -115,12 +120,16 @@ class _Probe:
             given = [(2 * x).clamp(-448, 448).to(FP8) for x in given]
             real = [x.float() / 2 for x in given]
             half = real[0].new_full((), 0.5).expand(k.shape[:3])
-            descales = Descales(half, half, half)
+            descales = Descales(half[:, :queries], half[:, :queries], half)
         expected = Reference().forward(real[0], real[1], real[2], call)
         found = self._backend.forward(
             given[0], given[1], given[2], replace(call, descales=descales)
         )
         return self._difference(*found, *expected)
+
+    def _decoding_error(self, call: Call) -> Tensor:
+        """One query has kernels of its own: one warpgroup, split-KV, and V read in FP8."""
+        return self._forward_error(replace(call, lo=None, hi=None), queries=1)
 
     def _merge_error(self, call: Call) -> Tensor:
         """Of merging in the epilogue, with as much weight again on values of 0."""

@@ -37,7 +37,7 @@ _HIDES_UNIFORMITY = gl.constexpr(_VERSION >= (3, 7))
 
 @gluon.jit
 def uniform(x: gl.tensor) -> gl.tensor:
-    """A reduction's result. If ptxas can't see that lanes agree, a loop on it loses a sixth."""
+    """A reduction's result. If ptxas can't see that lanes agree, a loop on it grows by a sixth."""
     if _HIDES_UNIFORMITY:
         largest: gl.constexpr = "redux.sync.max.s32 $0, $1, -1;"
         x = gl.inline_asm_elementwise(largest, "=r,r", [x], gl.int32, False, 1)
