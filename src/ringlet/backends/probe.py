@@ -20,7 +20,7 @@ from ..kernels.common.call import Call, Descales
 from ..kernels.common.dropout import Dropout
 from ..masks.block_sparse import BlockSparseMask, PartialBlocks
 from ..masks.varlen import Packing
-from ..quantization import FP8
+from ..quantization import FP8, FP8_MAX
 from .bias import DENSE_MASKS, BiasBackend
 from .contract import FEATURES, Backend, MergingBackend
 from .problem import Problem
@@ -117,7 +117,7 @@ class _Probe:
             real[:2] = (quantization.dequantize(x, q.shape[3], torch.float32) for x in given[:2])
             call = replace(call, keys_are_grouped=True)
         elif self._eight_bit or (not self._is_ours and self._backend.reads(FP8, self._sample)):
-            given = [(2 * x).clamp(-448, 448).to(FP8) for x in given]
+            given = [(2 * x).clamp(-FP8_MAX, FP8_MAX).to(FP8) for x in given]
             real = [x.float() / 2 for x in given]
             half = real[0].new_full((), 0.5).expand(k.shape[:3])
             descales = Descales(half[:, :queries], half[:, :queries], half)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, fx
 from torch._inductor.pattern_matcher import MULTIPLE, CallFunction, Ignored, KeywordArg
 
+from ..quantization import FP8, FP8_MAX
 from . import fx_nodes
 from .fx_nodes import arguments_of, aten, before_reshapes, call, convert, match, shape_of, value_of
 from .gemm_epilogues import GELU
 
-_FP8, _LARGEST = torch.float8_e4m3fn, 448.0
 _WIDEST = 2**15  # A token must fit in one SM's registers.
 
 
@@ -23,11 +23,11 @@ def _quantizing_pattern() -> CallFunction:
     )
     largest = CallFunction(convert, largest, torch.float32)
     largest = CallFunction(aten.clamp_min.default, largest, KeywordArg("least"))
-    scale = CallFunction(aten.div.Tensor, CallFunction(convert, largest, Ignored()), _LARGEST)
+    scale = CallFunction(aten.div.Tensor, CallFunction(convert, largest, Ignored()), FP8_MAX)
     scale = CallFunction(convert, scale, torch.float32, _users=MULTIPLE)
     scaled = CallFunction(aten.div.Tensor, CallFunction(convert, x, torch.float32), scale)
-    scaled = CallFunction(aten.clamp_min.default, scaled, -_LARGEST)
-    return CallFunction(convert, CallFunction(aten.clamp_max.default, scaled, _LARGEST), _FP8)
+    scaled = CallFunction(aten.clamp_min.default, scaled, -FP8_MAX)
+    return CallFunction(convert, CallFunction(aten.clamp_max.default, scaled, FP8_MAX), FP8)
 
 
 _QUANTIZED = _quantizing_pattern()
@@ -48,7 +48,7 @@ def _gelu_to_fp8(x: Tensor, front: Tensor | None, least: float) -> tuple[Tensor,
 @_gelu_to_fp8.register_fake
 def _results(x: Tensor, front: Tensor | None, least: float) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape[0], x.shape[1] + (0 if front is None else front.shape[1])
-    return x.new_empty((tokens, width), dtype=_FP8), x.new_empty((tokens, 1), dtype=torch.float32)
+    return x.new_empty((tokens, width), dtype=FP8), x.new_empty((tokens, 1), dtype=torch.float32)
 
 
 def fuse_gelu_and_quantizing(gemm: fx.Node) -> None:

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..quantization import FP8_MAX
+
 _CHUNK, _WARPS = tl.constexpr(2048), 8  # Each thread loads 16 bytes of a chunk.
 # GELU's approximation by tanh is x / (1 + 2 ** (x * (a + b * x * x))).
 _A = tl.constexpr(-2 * 0.7978845608028654 * 1.4426950408889634)
 _B = tl.constexpr(_A * 0.044715)
-_LARGEST = tl.constexpr(448.0)  # in e4m3
+_LARGEST = tl.constexpr(FP8_MAX)
 
 
 @triton.jit

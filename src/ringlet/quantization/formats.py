@@ -22,6 +22,7 @@ in group c. Keys that have been sliced or joined are grouped afresh.
 import torch
 
 FP8 = torch.float8_e4m3fn
+FP8_MAX = torch.finfo(FP8).max
 
 TAIL = 16  # bytes
 KEY_RUN = 128  # see Note [Groups of keys]
