@@ -70,7 +70,8 @@ class _Probe:
         self._is_ours = isinstance(backend, MergingBackend)
 
     def verdict(self) -> str | None:
-        sample, passes = self._sample, [self._forward_error]
+        sample = self._sample
+        passes: list[Callable[[Call], Tensor]] = [self._forward_error]
         if not self._eight_bit:
             passes += [self._merge_error] * self._is_ours
             passes += [self._backward_error] * ("backward" in sample.features)
