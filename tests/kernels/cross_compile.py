@@ -3,6 +3,7 @@
 python -m tests.kernels.cross_compile hopper|portable sm_80|sm_90|sm_100|gfx942
 """
 
+import gc
 import json
 import re
 import subprocess
@@ -208,6 +209,7 @@ def usage(kernel, with_barriers):
 
 if __name__ == "__main__":
     family, target = sys.argv[1:]
+    gc.freeze()  # Each full collection would visit all of torch's objects.
     triton.runtime.driver.set_active(AbsentGpu(target))
     for variant, kernel in {"hopper": hopper_kernels, "portable": portable_kernels}[family]():
         found = usage(kernel, with_barriers=str(variant).startswith(("Variant", "Tiling")))
