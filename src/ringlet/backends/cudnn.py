@@ -82,8 +82,7 @@ class Cudnn(BiasBackend):
         # PyTorch caches cuDNN's plan by the strides of q, k and v alone, and then reads dout, out
         # and the LSE with the first call's strides. So they all get one fixed layout.
         tensors = heads_first(*(aligned(x.contiguous()) for x in (dout, q, k, v, out)))
-        flat = lse.contiguous().view(-1)
-        lse = (flat.clone() if flat.data_ptr() % 16 else flat).view(*lse.shape, 1)
+        lse = aligned(lse.contiguous().view(-1)).view(*lse.shape, 1)
         no_seed = q.new_empty((), dtype=torch.int64)
         gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             *tensors, lse, no_seed, no_seed, _bias(call), None, None, q.shape[1], k.shape[1], 0.0,
