@@ -4,12 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..kernels.common.gelu import gelu_divisor
 from ..quantization import FP8_MAX
 
 _CHUNK, _WARPS = tl.constexpr(2048), 8  # Each thread loads 16 bytes of a chunk.
-# GELU's approximation by tanh is x / (1 + 2 ** (x * (a + b * x * x))).
-_A = tl.constexpr(-2 * 0.7978845608028654 * 1.4426950408889634)
-_B = tl.constexpr(_A * 0.044715)
 _LARGEST = tl.constexpr(FP8_MAX)
 
 
@@ -20,7 +18,7 @@ def _chunks(row: tl.tensor, WIDTH: tl.constexpr, GELU: tl.constexpr) -> tuple:
         columns = left + tl.arange(0, _CHUNK)
         x = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
         if GELU:
-            x = (x / (1 + tl.exp2(x * (_A + _B * x * x)))).to(row.dtype.element_ty).to(tl.float32)
+            x = (x / gelu_divisor(x)).to(row.dtype.element_ty).to(tl.float32)
         chunks = chunks + (x,)  # noqa: RUF005  Triton can't unpack into a tuple.
     return chunks
 

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma
 
-from ..common.softcap import LOG2_E
+from ..common.gelu import gelu_divisor
 from .compat import tma_load
 from .global_memory import UNIT, GlobalTensor, store_rows
 from .linear_schedule import STEP, Tile
@@ -134,11 +134,8 @@ def _multiply(
 
 @gluon.jit
 def _gelu(x: gl.tensor) -> gl.tensor:
-    """The approximation by tanh, written as a sigmoid. The hardware's tanh has only 11 bits."""
-    SLOPE: gl.constexpr = -2 * 0.7978845608028654 * LOG2_E
-    below = 1 + gl.exp2(x * (SLOPE + SLOPE * 0.044715 * (x * x)))
     reciprocal: gl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
-    return x * gl.inline_asm_elementwise(reciprocal, "=f,f", [below], gl.float32, True, 1)
+    return x * gl.inline_asm_elementwise(reciprocal, "=f,f", [gelu_divisor(x)], gl.float32, True, 1)
 
 
 @gluon.jit
