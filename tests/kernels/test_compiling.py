@@ -1,13 +1,18 @@
 """A call's kernels compile side by side, and a user who has to wait is told why."""
 
+import ast
+import gc
+import inspect
 import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 import ringlet
+from ringlet.common import triton_setup
 from tests.support.cases import GPU, noise
 
 triton = pytest.importorskip("triton")
@@ -16,6 +21,7 @@ from ringlet.kernels.common import compiling  # noqa: E402
 
 def test_jobs_run_together_and_only_a_long_wait_is_announced(monkeypatch, caplog):
     monkeypatch.setattr(triton.runtime.driver, "_active", object())
+    monkeypatch.setattr(triton_setup, "_THREADS_CAN_PARSE", True)
     all_running = threading.Barrier(3, timeout=60)
     compiling.compile_side_by_side("a quick one", -1, [all_running.wait] * 3)
     assert not caplog.messages
@@ -30,6 +36,24 @@ def test_jobs_run_together_and_only_a_long_wait_is_announced(monkeypatch, caplog
     with pytest.raises(OSError, match="no compiler"):
         compiling.compile_side_by_side("hopper", -1, [until_announced])
     assert caplog.messages[0].startswith("Ringlet is compiling 1 kernel(s) for hopper.")
+
+
+def test_jobs_can_parse_their_source_while_the_collector_runs_python(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", object())
+    source, trees = inspect.getsource(threading), []
+
+    def let_another_thread_run(phase, info):
+        time.sleep(1e-4)
+
+    def parse():
+        trees.extend(ast.parse(source) for _ in range(5))
+
+    gc.callbacks.append(let_another_thread_run)
+    try:
+        compiling.compile_side_by_side("two", -1, [parse] * 2)
+    finally:
+        gc.callbacks.remove(let_another_thread_run)
+    assert len(trees) == 10
 
 
 def test_the_cache_key_of_a_kernel_does_not_depend_on_which_one_ran_first():

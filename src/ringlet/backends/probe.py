@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import quantization
 from ..common.memory import is_capturing
+from ..common.triton_setup import compiling_threads
 from ..kernels.common.call import Call, Descales
 from ..kernels.common.dropout import Dropout
 from ..masks.block_sparse import BlockSparseMask, PartialBlocks
@@ -86,7 +87,7 @@ class _Probe:
         call = f"a call with {', '.join(needs)} and head size {sample.head_size}"
         try:
             if self._is_ours:  # Each check compiles kernels of its own.
-                with ThreadPoolExecutor(len(checks)) as threads:
+                with ThreadPoolExecutor(compiling_threads(len(checks))) as threads:
                     errors = list(threads.map(_run, checks))
             else:
                 errors = list(map(_run, checks))

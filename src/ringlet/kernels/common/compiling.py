@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import torch
 import triton
 
+from ...common.triton_setup import compiling_threads
+
 _SECONDS_FROM_CACHE = 2  # Whatever takes longer wasn't in Triton's cache.
 
 
@@ -20,7 +22,7 @@ def compile_side_by_side(name: str, device: int, jobs: Sequence[Callable[[], obj
         with torch.cuda.device(device):
             job()
 
-    with ThreadPoolExecutor(len(jobs)) as threads:
+    with ThreadPoolExecutor(compiling_threads(len(jobs))) as threads:
         futures = [threads.submit(on_device, job) for job in jobs]
         if wait(futures, _SECONDS_FROM_CACHE).not_done:
             logging.getLogger("ringlet").warning(
