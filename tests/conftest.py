@@ -35,6 +35,17 @@ settings.register_profile(
 settings.load_profile("ringlet")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-thread", action="store_true", help="for compute-sanitizer")
+
+
+def pytest_configure(config):
+    if config.getoption("--one-thread"):  # Launches from several threads at once can hang it.
+        from ringlet.common import triton_setup
+
+        triton_setup._COMPILES_IN_THREADS = False
+
+
 def pytest_collection():
     gc.disable()  # Collecting imports the libraries, which make many objects and little garbage.
 

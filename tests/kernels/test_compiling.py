@@ -21,7 +21,7 @@ from ringlet.kernels.common import compiling  # noqa: E402
 
 def test_jobs_run_together_and_only_a_long_wait_is_announced(monkeypatch, caplog):
     monkeypatch.setattr(triton.runtime.driver, "_active", object())
-    monkeypatch.setattr(triton_setup, "_THREADS_CAN_PARSE", True)
+    monkeypatch.setattr(triton_setup, "_COMPILES_IN_THREADS", True)
     all_running = threading.Barrier(3, timeout=60)
     compiling.compile_side_by_side("a quick one", -1, [all_running.wait] * 3)
     assert not caplog.messages

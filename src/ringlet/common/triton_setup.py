@@ -10,11 +10,11 @@ import torch
 
 # Triton parses source as it compiles. In these Pythons, `ast.parse` raises a SystemError if another
 # thread enters it during a garbage collection (CPython's issue 106905).
-_THREADS_CAN_PARSE = not (3, 11) <= sys.version_info < (3, 11, 8)
+_COMPILES_IN_THREADS = not (3, 11) <= sys.version_info < (3, 11, 8)
 
 
 def compiling_threads(jobs: int) -> int:
-    return jobs if _THREADS_CAN_PARSE else 1
+    return jobs if _COMPILES_IN_THREADS else 1
 
 
 def install_advice() -> str:
