@@ -1,12 +1,13 @@
 """The first-use probe, on a stand-in for our kernel. test_vendors.py has it on the vendors'."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import ringlet
-from ringlet.backends import probe
+from ringlet.backends import hopper, probe
 from ringlet.backends.contract import MergingBackend
 from ringlet.backends.reference import Reference
 from ringlet.quantization import FP8
@@ -61,6 +62,29 @@ def test_a_single_wrong_row_fails_it(fault):
 def test_a_fault_that_only_decoding_shows_fails_it(fault, eight_bit):
     reason = probe.probe(Faulty(fault), problem("window", "key_mask"), "upgrade", eight_bit)
     assert "is off by" in reason if fault else reason is None
+
+
+def test_its_fp8_scores_fit_the_14_bits_of_hoppers_sums():
+    class Summing(Faulty):
+        def forward(self, q, k, v, call):
+            queries, keys = (x.float().abs().flatten(0, 2) for x in (q, k))
+            assert queries.equal(queries.round()) and keys.equal(keys.round())
+            bits = keys.int()
+            units = (bits & -bits).where(bits > 0, 512).amin(1)  # the lowest bit of each key
+            assert (keys @ queries.amax(0) / units).max() < 2**14
+            return super().forward(q, k, v, call)
+
+    wide = replace(problem("packed"), head_size=256)
+    assert probe.probe(Summing(None), wide, "upgrade", FP8) is None
+
+
+def test_a_user_is_told_once_if_8_bits_fail_it(monkeypatch, caplog):
+    backend = hopper.Hopper()
+    monkeypatch.setattr(backend, "_why_probe_fails", lambda *_: "it is off by 1; upgrade")
+    assert not any(backend.reads(FP8, problem()) for _ in range(2))
+    assert caplog.messages == [
+        "`hopper` computes on 16 bits, which is slower, because it is off by 1; upgrade."
+    ]
 
 
 def test_its_sample_is_long_enough_for_hopper_to_follow_steep_rows(monkeypatch):

@@ -150,6 +150,20 @@ def test_views_of_a_fused_projection_are_not_copied():
     assert peak_mib(lambda: ringlet.attention(q, k, v), "cuda") < results + 10
 
 
+@pytest.mark.parametrize(
+    ("size", "causal"), [(64, False), (96, False), (128, False), (128, True), (256, False)]
+)
+def test_the_probe_lets_8_bits_through(size, causal, monkeypatch, caplog):
+    monkeypatch.setattr(hopper._host(), "TESTED_ON_GPU", False)
+    x = noise(1, 9, 2, size).to("cuda", torch.bfloat16)
+    with watching_attention() as plans:
+        forget_prepared_calls()
+        ringlet.attention(*[x.to(torch.float8_e4m3fn)] * 3, causal=causal)
+        ringlet.attention(x, x, x, causal=causal, quantize="always")
+    found = [(plan.backend.name, plan.backend_reads_8_bits) for plan in plans]
+    assert found == [("hopper", True), ("hopper", size <= 128)], caplog.messages
+
+
 def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
     host, x = hopper._host(), noise(1, 9, 2, 64).to("cuda", torch.bfloat16)
     monkeypatch.setattr(host, "TESTED_ON_GPU", False)
@@ -157,15 +171,6 @@ def test_a_kernel_that_fails_on_an_untried_triton_is_passed_over(monkeypatch):
     y, cuts = x[0].clone().requires_grad_(), torch.tensor([0, 9], device="cuda")
     options = {"layout": "thd", "cu_seqlens_q": cuts, "causal": True, "dropout_p": 0.1}
     assert ringlet.explain(y, y, y, **options).backend == "hopper"
-
-    fp8 = x.to(torch.float8_e4m3fn)
-    with watching_attention() as plans:
-        forget_prepared_calls()
-        ringlet.attention(fp8, fp8, fp8)
-        ringlet.attention(x, x, x, quantize="always")
-    assert [(plan.backend.name, plan.backend_reads_8_bits) for plan in plans] == [
-        ("hopper", True)
-    ] * 2
 
     working = host.forward
     monkeypatch.setattr(host, "forward", lambda q, k, v, *rest: working(q, k, v.flip(1), *rest))

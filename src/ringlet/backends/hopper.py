@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 from types import ModuleType
 
 import torch
@@ -74,7 +75,10 @@ class Hopper(MergingBackend):
             fits = simple and max(problem.head_size, problem.value_size) <= 128
         else:
             fits = problem.head_size % 16 == 0
-        return fits and not self._why_probe_fails(problem, dtype)
+        if fits and (reason := self._why_probe_fails(problem, dtype)):
+            _warn_once(f"`hopper` computes on 16 bits, which is slower, because {reason}.")
+            return False
+        return fits
 
     def accepts(self, block: Block) -> bool:
         return True
@@ -121,6 +125,11 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tens
     if k.dtype == torch.int8 and not call.keys_are_grouped:
         k = quantization.regroup(k)
     return q, k, v
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("ringlet").warning(message)
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def probe(
     """
     if isinstance(backend, MergingBackend):
         # Ours get more tiles than SMs, to run Stream-K, and enough keys for Note [Steep rows].
-        tokens, group = 2100, 8
+        tokens, group, problem = 2100, 8, replace(problem, needs_lse=True)
     else:
         tokens, group = 200, max(problem.heads // max(problem.kv_heads, 1), 1)
     sample = replace(problem, batch=1, queries=tokens, keys=tokens, ring_degree=1)
@@ -111,6 +111,8 @@ class _Probe:
     def _forward_error(self, call: Call, queries: int | None = None) -> Tensor:
         q, _, k, v = self._noise()
         q = q[:, :queries]
+        if self._eight_bit == FP8:  # Hopper's FP8 sums keep only 14 bits. On halves they are exact.
+            q, k = ((2 * x).round() / 2 for x in (q, k))
         if self._is_ours:  # This key overflows the fixed shift in half of the heads.
             k[:, -1, 0] *= 100 if self._eight_bit else 300
         given, real, descales = [q, k, v], [q, k, v], None
