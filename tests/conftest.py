@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import threading
 
 import pytest
 import torch
@@ -36,14 +37,16 @@ settings.load_profile("ringlet")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--one-thread", action="store_true", help="for compute-sanitizer")
+    parser.addoption("--one-thread", action="store_true", help="Threads take turns on the GPU.")
 
 
 def pytest_configure(config):
-    if config.getoption("--one-thread"):  # Launches from several threads at once can hang it.
+    if config.getoption("--one-thread"):  # compute-sanitizer can hang on concurrent launches.
         from ringlet.common import triton_setup
+        from tests.support import threads
 
         triton_setup._COMPILES_IN_THREADS = False
+        threads.running = threading.Semaphore(1)
 
 
 def pytest_collection():

@@ -1,11 +1,14 @@
 """Simulated ranks, for degrees beyond what processes allow: threads that pass tensors in queues."""
 
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from ringlet.parallel.mesh import Mesh
+
+running = threading.Semaphore(10**6)  # A rank holds it, except while it waits for a peer.
 
 
 class QueueCollectives:
@@ -23,7 +26,11 @@ class QueueCollectives:
         self._queues[self.rank][peer].put(x.detach().clone())
 
     def _receive(self, peer):
-        arrived = self._queues[peer][self.rank].get(timeout=120)
+        running.release()
+        try:
+            arrived = self._queues[peer][self.rank].get(timeout=120)
+        finally:
+            running.acquire()
         if isinstance(arrived, Exception):
             raise arrived
         return arrived
@@ -84,7 +91,7 @@ def simulate(function, ring=1, ulysses=1, rotate_method="ring"):
     def run(mesh):
         # Autograd's one thread for each GPU would run the ranks in turn, and so deadlock.
         try:
-            with torch.autograd.set_multithreading_enabled(False):
+            with running, torch.autograd.set_multithreading_enabled(False):
                 return function(mesh)
         except Exception as error:  # Its peers would wait for it.
             for line in lines:
