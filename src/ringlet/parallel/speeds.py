@@ -5,7 +5,7 @@ from typing import NamedTuple
 # Fitted to `ringlet bench flux-1024 --model` on one H100, in bf16.
 ATTENTION_FLOPS = 750e12
 DENSE_FLOPS = 630e12  # GEMMs, with the compiled elementwise work between them
-LAYER_SECONDS = 100e-6  # what a layer costs however few its tokens, such as reading its weights
+LAYER_SECONDS = 75e-6  # what a layer costs however few its tokens, such as reading its weights
 KERNEL_SECONDS = 10e-6  # starting and draining one attention kernel
 
 SM_COUNT = 132
