@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ringlet
-from ringlet.dispatch import prepared
+from ringlet.common.logs import inform_once
 from ringlet.kernels import summaries
 from ringlet.masks import router
 from tests.support import oracle, routing
@@ -217,7 +217,7 @@ def test_it_combines_with_8_bits(place, name):
 
 
 def test_auto_stays_dense_where_that_is_faster(plans, caplog):
-    prepared._log_once.cache_clear()
+    inform_once.cache_clear()
     short, long = noise(1, 256, 1, 16), noise(1, 8192, 1, 16)
     with caplog.at_level(logging.INFO, "ringlet"):
         found = ringlet.attention(short, short, short, sparsity=0.8)

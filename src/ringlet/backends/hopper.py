@@ -2,13 +2,13 @@
 
 import functools
 import importlib
-import logging
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .. import quantization
+from ..common.logs import warn_once
 from ..common.triton_setup import install_advice, why_no_driver
 from ..kernels.common.call import Call
 from ..masks.band import Block
@@ -76,7 +76,7 @@ class Hopper(MergingBackend):
         else:
             fits = problem.head_size % 16 == 0
         if fits and (reason := self._why_probe_fails(problem, dtype)):
-            _warn_once(f"`hopper` computes on 16 bits, which is slower, because {reason}.")
+            warn_once(f"`hopper` computes on 16 bits, which is slower, because {reason}.")
             return False
         return fits
 
@@ -125,11 +125,6 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tens
     if k.dtype == torch.int8 and not call.keys_are_grouped:
         k = quantization.regroup(k)
     return q, k, v
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("ringlet").warning(message)
 
 
 @functools.cache

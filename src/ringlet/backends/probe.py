@@ -45,7 +45,8 @@ def probe(
     """
     if isinstance(backend, MergingBackend):
         # Ours get more tiles than SMs, to run Stream-K, and enough keys for Note [Steep rows].
-        tokens, group, problem = 2100, 8, replace(problem, needs_lse=True)
+        tokens, group = 2100, 8
+        problem = replace(problem, needs_lse=True)  # It is always checked, so one verdict serves.
     else:
         tokens, group = 200, max(problem.heads // max(problem.kv_heads, 1), 1)
     sample = replace(problem, batch=1, queries=tokens, keys=tokens, ring_degree=1)

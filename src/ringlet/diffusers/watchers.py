@@ -8,8 +8,6 @@ sequences, as on one device. What it passes on is split among the ranks again.
 """
 
 import contextlib
-import functools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +20,7 @@ from torch._dynamo.utils import (
 from torch.overrides import _get_current_function_mode_stack
 
 from ..common.errors import UnsupportedError
+from ..common.logs import warn_once
 from ..dispatch.sdpa import TORCH_SDPA, scaled_dot_product_attention
 from ..dispatch.sdpa_watchers import OwnMode, watchers
 from ..parallel.mesh import Mesh
@@ -54,7 +53,10 @@ def show_whole(
 ) -> Tensor:
     """`attend(arguments, shardings)` is Ringlet's attention. Keys with no sharding are whole."""
     if not torch.compiler.is_compiling():
-        _say_that_it_gathers(name_of(watchers()[0]))
+        warn_once(
+            f"{name_of(watchers()[0])} watches torch's attention, so each rank gathers whole "
+            "sequences for it, which is slower and takes more memory."
+        )
     mask, whole = given["attn_mask"], {"query": queries.gather(given["query"], 2)}
     if keys is not None:
         whole |= {name: keys.gather(given[name], 2) for name in ("key", "value")}
@@ -124,14 +126,6 @@ def _changes_shards(name: str) -> UnsupportedError:
 
 def name_of(watcher: Any) -> str:
     return getattr(watcher, "__qualname__", type(watcher).__name__)
-
-
-@functools.cache
-def _say_that_it_gathers(name: str) -> None:
-    logging.getLogger("ringlet").warning(
-        f"{name} watches torch's attention, so each rank gathers whole sequences for it, which is "
-        "slower and takes more memory."
-    )
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ They select one of its plans, and one plan serves a cache whose keys grow from c
 """
 
 import functools
-import logging
 import math
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..backends import registry
 from ..backends.contract import Backend
 from ..backends.problem import Problem
 from ..common.host_time import Memo, replaced
+from ..common.logs import inform_once
 from ..common.memory import is_capturing
 from ..execution.inputs import Inputs, Options
 from ..execution.plan import Plan, make_plan, shards_of
@@ -169,9 +169,11 @@ class PreparedCall:
         if self._backend_name != "auto":
             return sparse
         if not sparsity_gains(dense, pairs, self.options.sparsity):
-            _log_once("auto ignores sparsity in calls that are too small to gain by it")
+            inform_once("auto ignores sparsity in calls that are too small to gain by it")
         elif (name := registry.choose("auto", sparse).name) == "reference":
-            _log_once(f"auto ignores sparsity on {dense.device}, where only {name} can skip blocks")
+            inform_once(
+                f"auto ignores sparsity on {dense.device}, where only {name} can skip blocks"
+            )
         else:
             return sparse
         return dense
@@ -207,7 +209,7 @@ class PreparedCall:
         if self._backend_name == "auto":
             needs = "".join(f", {feature}" for feature in sorted(problem.features))
             kind = f"{problem.dtype} on {problem.device}, head size {problem.head_size}{needs}"
-            _log_once(f"auto chose {backend.name} for {kind}")
+            inform_once(f"auto chose {backend.name} for {kind}")
         return backend
 
     def _shard_fault(self, problem: Problem, inputs: Inputs) -> ValueError | None:
@@ -297,8 +299,3 @@ def _problems_by_band(
         )
         for hidden in (None, "causal", "window")
     }
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    logging.getLogger("ringlet").info(message)
