@@ -17,6 +17,7 @@ from torch import Tensor
 
 import ringlet
 from benchmarks.activations import MODELS, PATCHES
+from benchmarks.graphs import replayed
 from ringlet.cli.bench.wall_time import race
 from ringlet.diffusers.sparsity.tiles import Grid, tile_order
 from ringlet.kernels.summaries import block_sums
@@ -46,14 +47,7 @@ def error_of(out: Tensor, exact: Tensor) -> float:
 
 
 def seconds_of(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    if device.type == "cuda":
-        graphs = {name: torch.cuda.CUDAGraph() for name in calls}
-        for name, call in calls.items():
-            call()
-            with torch.cuda.graph(graphs[name]):
-                call()
-        calls = {name: graph.replay for name, graph in graphs.items()}
-    return race(calls, device, rounds=3)
+    return race({name: replayed(call, device) for name, call in calls.items()}, device, rounds=3)
 
 
 def report(name: str, qkv: list[Tensor], causal: bool) -> None:
