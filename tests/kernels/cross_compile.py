@@ -57,7 +57,7 @@ def with_partial_blocks():
 
 def hopper_kernels():
     from ringlet.kernels.hopper.host import binaries
-    from ringlet.kernels.hopper.host.tiling import backward_variants, forward_variant
+    from ringlet.kernels.hopper.host.tiling import backward_variants, forward_variant, plain_variant
     from ringlet.kernels.hopper.linear_schedule import Tiling
     from ringlet.quantization import kernels
 
@@ -74,6 +74,8 @@ def hopper_kernels():
     ]:
         variant = forward_variant(widths, 8192, 8192, None, **fields)
         yield variant, binaries.forward(0, *dtypes, variant).compile()
+    variant = plain_variant(forward_variant((64, 64), 1, 8192, None), Call(scale=1.0), 512, 132)
+    yield variant, binaries.forward(0, bf16, bf16, variant).compile()
     for widths, call in [
         ((192, 128), Call(scale=1.0)),
         ((64, 64), everything(mask=torch.empty(1, 1, 1, 1, dtype=torch.bool))),

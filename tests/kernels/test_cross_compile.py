@@ -19,8 +19,10 @@ def compiled(family, target):
 
 def test_hopper_compiles_and_fits_an_sm():
     kernels = compiled("hopper", "sm_90")
-    assert len(kernels) == 24
+    assert len(kernels) == 25
     assert all(kernel["shared"] <= 227 * 1024 for kernel in kernels)
+    for kernel in [kernel for kernel in kernels if "paired=True" in kernel["variant"]]:
+        assert kernel["shared"] <= 113 * 1024 and kernel["reg"] <= 128, kernel
     # Barriers come last in shared memory, unless one is unused: see `pipeline.open_pipeline`.
     for kernel in [kernel for kernel in kernels if "barriers" in kernel]:
         assert kernel["uses_tensor_cores"] and not kernel["is_serialized"], kernel

@@ -69,7 +69,8 @@ def place_of(
 def spare_place() -> gl.tensor:
     """A work tile's first step has no step before it, and adds its garbage here.
 
-    Each program has its own, at a negative index. Skipping the addition crashes ptxas 12.8.
+    Each program has its own, at a negative index. A branch round the addition would save tiles of
+    one or two steps a tenth, but it costs long ones up to 2%, and spills at width 64.
     """
     return -1 - gl.program_id(0)
 

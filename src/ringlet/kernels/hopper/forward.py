@@ -93,6 +93,7 @@ def hopper_attention_forward(
         order = (TileQueue(workspace, *order),)
     follow_earlier_kernels()
     if V.groups == 1:
+        REGISTERS: gl.constexpr = 40 if V.paired else 72
         gl.warp_specialize(
             [
                 (_consumer, (params, order, 0, V)),
@@ -100,7 +101,7 @@ def hopper_attention_forward(
                 (_scheduler_warp, (params, order[0], V)),
             ],
             [1, 1],
-            [72, 72],
+            [REGISTERS, REGISTERS],
         )
     elif V.groups == 2:
         gl.warp_specialize(

@@ -145,7 +145,7 @@ def pipeline_from(
 
 
 # Note [Named barriers]
-# An SM has 16. Triton numbers its own from 0: two, and one for each further partition.
+# A program has 16. Triton numbers its own from 0: two, and one for each further partition.
 # Ours are the warpgroups' turns, and from 15 down, one for each slot of the forward's K and V.
 # Releasing a slot through an mbarrier would make Triton synchronise the warpgroup before and after.
 _FIRST_TURN = 6

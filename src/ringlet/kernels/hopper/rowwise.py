@@ -8,6 +8,13 @@ from .global_memory import UNIT, GlobalTensor
 from .panels import padded_width
 
 ROWS_AT_ONCE = tl.constexpr(32)
+_PARTS_IN_WARP = 512  # floats
+
+
+@triton.constexpr_function
+def strips_in_row(width: int, splits: int) -> int:
+    """How many programs of `combine_splits` share a row. Both arguments are powers of 2."""
+    return min(max(width * splits // _PARTS_IN_WARP, 1), width // UNIT.value)
 
 
 @triton.jit
@@ -26,9 +33,8 @@ def _load(
     head: tl.tensor,
     rows: tl.tensor,
     real: tl.tensor,
-    WIDTH: tl.constexpr,
+    columns: tl.tensor,
 ) -> tl.tensor:
-    columns = tl.arange(0, WIDTH)
     wanted = real[:, None] & (columns < x.size * UNIT)[None, :]
     return tl.load(_pointers(x, batch, head, rows, columns), wanted, 0.0).to(tl.float32)
 
@@ -40,9 +46,9 @@ def _store(
     head: tl.tensor,
     rows: tl.tensor,
     real: tl.tensor,
+    columns: tl.tensor,
     values: tl.tensor,
 ) -> None:
-    columns = tl.arange(0, values.shape[1])
     wanted = real[:, None] & (columns < x.size * UNIT)[None, :]
     tl.store(_pointers(x, batch, head, rows, columns), values * x.factor, wanted)
 
@@ -75,8 +81,8 @@ def backward_preprocess(
     program, in_head = tl.program_id(0), tl.cdiv(padded_queries, ROWS_AT_ONCE)
     head, rows = program // in_head, program % in_head * ROWS_AT_ONCE + tl.arange(0, ROWS_AT_ONCE)
     offsets, real = head.to(tl.int64) * queries + rows, rows < queries
-    left = _load(out, head // heads, head % heads, rows, real, WIDTH)
-    right = _load(dout, head // heads, head % heads, rows, real, WIDTH)
+    left = _load(out, head // heads, head % heads, rows, real, tl.arange(0, WIDTH))
+    right = _load(dout, head // heads, head % heads, rows, real, tl.arange(0, WIDTH))
     padding = tl.load(statistics[0] + offsets, real) == float("inf")
     tl.store(statistics[1] + offsets, tl.where(padding, 0.0, tl.sum(left * right, 1)), real)
     if DQ_WIDTH:
@@ -105,7 +111,8 @@ def backward_postprocess(
     index = tl.arange(0, 64 * PADDED)
     sums = tl.load(dq_accum + program.to(tl.int64) * (64 * WIDTH) + index, index < 64 * WIDTH)
     sums = sums.reshape(PADDED // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, PADDED)
-    _store(dq, head // heads, head % heads, rows, (rows >= 0) & (rows < queries), sums)
+    real = (rows >= 0) & (rows < queries)
+    _store(dq, head // heads, head % heads, rows, real, tl.arange(0, PADDED), sums)
 
 
 @triton.jit
@@ -120,19 +127,25 @@ def combine_splits(
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Merge one query's results over runs of keys. Each run has its own set of batches."""
+    """Merge a strip of one query's results over runs of keys, which each have a set of batches.
+
+    A program is one warp. Reducing across four warps takes about three times as long.
+    """
     gdc_wait()  # It is launched while the forward kernel still runs.
     gdc_launch_dependents()
-    program = tl.program_id(0)
-    batch, head, row = program // queries // heads, program // queries % heads, program % queries
-    batches = tl.num_programs(0) // queries // heads
+    STRIPS: tl.constexpr = strips_in_row(WIDTH, SPLITS)
+    query, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    batch, head, row = query // queries // heads, query // queries % heads, query % queries
+    batches = tl.num_programs(0) // STRIPS // queries // heads
+    columns = strip * (WIDTH // STRIPS) + tl.arange(0, WIDTH // STRIPS)
     runs, real = batch + batches * tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
     own_lse = tl.load(lse_parts + (runs * heads + head) * queries + row, real, float("-inf"))
-    values = _load(parts, runs, head, row, real, WIDTH)
+    values = _load(parts, runs, head, row, real, columns)
     highest = tl.maximum(tl.max(own_lse, 0), -3.4e38)
     weights = tl.exp(own_lse - highest)
     total = tl.sum(weights, 0)
     weights = tl.where(total == 0, 0.0, weights / total)
     rows = row + tl.arange(0, 1)
-    _store(out, batch, head, rows, rows >= 0, tl.sum(values * weights[:, None], 0)[None, :])
-    tl.store(lse + program, highest + tl.log(total))
+    merged = tl.sum(values * weights[:, None], 0)[None, :]
+    _store(out, batch, head, rows, rows >= 0, columns, merged)
+    tl.store(lse + query, highest + tl.log(total), strip == 0)

@@ -25,6 +25,7 @@ class Variant:
     columns: int  # in one step
     stages: int  # steps held in shared memory
     plain: bool = False  # a forward with no option at all, which Stream-K schedules
+    paired: bool = False  # two programs share an SM: see `host.tiling.plain_variant`
     rows_are_keys: bool = False
     adds_dq: bool = False  # see `dq_accumulator`
     skips_dk: bool = False  # see `backward_mainloop`

@@ -128,10 +128,12 @@ class BackwardLaunch:
         tiles = len(q) * heads * arguments.tiles_in_head(sizes, variant)
         streamed = span * (4 + 4 * variant.adds_dq) if by_keys else 4 / sizes.group  # bytes
         section = arguments.section_for(call, streamed * self.width * sizes.columns)
+        sms = arguments.usable_sms(device, call)
+        section = max(section, tiling.heads_to_spread(sizes, variant, span, sms))
         kernel = binaries.backward(
             device, q.dtype, self.gradients[gradients.start].layout[2], variant
         )
-        programs = min(tiles, arguments.usable_sms(device, call))
+        programs = min(tiles, sms)
         return _Pass(kernel, programs, gradients, span, (tiles, heads, section, 1), sizes, variant)
 
     def run(

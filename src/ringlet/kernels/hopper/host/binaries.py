@@ -124,7 +124,7 @@ def forward(dtype: torch.dtype, out_dtype: torch.dtype, variant: Variant) -> Any
         (strided,) * 3 if scaled else (),
         _bias(dtype, variant),
         variant,
-        maxnreg={1: 160, 2: 168, 3: 128}[variant.groups],
+        maxnreg=128 if variant.paired else {1: 160, 2: 168, 3: 128}[variant.groups],
         launch_pdl=True,
     )
 
@@ -172,7 +172,8 @@ def backward_postprocess(dtype: torch.dtype, width: int) -> Any:
 def combine_splits(dtype: torch.dtype, width: int, splits: int) -> Any:
     lse = _unaligned(torch.float32)
     tensors = _global_tensor(torch.float32), lse, _global_tensor(dtype), lse
-    return _compile(rowwise.combine_splits, *tensors, *[_INT] * 3, width, splits, launch_pdl=True)
+    sizes = *[_INT] * 3, width, splits
+    return _compile(rowwise.combine_splits, *tensors, *sizes, num_warps=1, launch_pdl=True)
 
 
 @_one_launcher_each

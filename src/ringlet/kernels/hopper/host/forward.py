@@ -1,6 +1,5 @@
 """Launching the forward. All that doesn't depend on addresses is worked out once, and cached."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from ...common.call import Call
 from ...common.sizes import Sizes, sizes_of
 from ..panels import padded_width
 from ..registers import ROWS
+from ..rowwise import strips_in_row
 from ..stream_k_fixup import record_floats
 from . import arguments, bias, binaries, tables, tiling
 from .arguments import geometry, kind_of
@@ -159,6 +159,7 @@ class _Launch:
         if splits:
             block = padded_width.fn(widths[1]), triton.next_power_of_2(splits)
             self.combine = binaries.combine_splits(device, out_dtype, *block)
+            self.combine_programs = self.row_count * strips_in_row.fn(*block)
             self.combine_sizes = heads, rows, splits, *block
             launchers.append(self.combine)
         if call.backward_follows:
@@ -178,8 +179,9 @@ class _Launch:
         self.suits_more_keys = 1 < self.splits == sms // tiles and band is None
         self.semaphores: tuple[int, int] | None = None  # how many to clear, and their stride
         if self.splits == 1 and band is None and not arguments.option_flags(call):
-            self.variant = dataclasses.replace(variant, plain=True)
-            self.programs, *order = tiling.stream_k(tiles, steps, sms, may_cut)
+            self.variant = tiling.plain_variant(variant, call, tiles, sms)
+            resident = sms * (1 + self.variant.paired)
+            self.programs, *order = tiling.stream_k(tiles, steps, resident, may_cut)
             records = self.programs * variant.groups if order[2] else 0
             record_words = record_floats.fn(ROWS.value, padded_width.fn(variant.value_width))
             words = records * record_words
@@ -263,7 +265,7 @@ class _Launch:
         )
         if self.splits > 1:
             self.combine.launch(
-                self.row_count, stored, stored_lse_at, final, lse_at, *self.combine_sizes
+                self.combine_programs, stored, stored_lse_at, final, lse_at, *self.combine_sizes
             )
         return out, lse
 

@@ -1,15 +1,16 @@
 """Tile sizes, and the division of the work among the SMs. This is arithmetic alone."""
 
+import dataclasses
 import math
 from typing import Any
 
 from ...common.call import Call
 from ...common.sizes import Sizes
-from ..compat import FITS_LEAN_STEPS, FITS_THREE_GROUPS_ON_PANELS
+from ..compat import FITS_LEAN_STEPS, FITS_PAIRS, FITS_THREE_GROUPS_ON_PANELS
 from ..panels import padded_width
 from ..registers import ROWS
-from ..variant import OPTIONS, Variant
-from .arguments import is_banded, option_flags
+from ..variant import OPTIONS, Variant, is_scaled
+from .arguments import is_banded, option_flags, tiles_in_head
 
 # Stream-K's fix-up takes about as long as this many steps.
 _FIXUP_COST = 2
@@ -58,6 +59,18 @@ def _forward_tiling(
     return 3, 128 if width == 64 else 64, 3  # Registers limit the step; named barriers, the stages.
 
 
+def plain_variant(variant: Variant, call: Call, tiles: int, sms: int) -> Variant:
+    """The variant for Stream-K.
+
+    A lone warpgroup stalls between tiles, so with several waves, a second program fills the gaps.
+    Wider heads gain nothing by that, and pairs would spread to the SMs that are meant to be spare.
+    """
+    is_small = variant.groups == 1 and variant.width == 64 and not is_scaled.fn(variant)
+    if FITS_PAIRS and is_small and tiles > sms and not call.spare_multiprocessors:
+        return dataclasses.replace(variant, plain=True, paired=True, stages=2)
+    return dataclasses.replace(variant, plain=True)
+
+
 def stream_k(tiles: int, steps: int, sms: int, may_share: bool) -> tuple[int, ...]:
     """The grid's size, and then the fields of a `StreamK`."""
     waves, left_over = divmod(tiles, sms)
@@ -94,6 +107,12 @@ def backward_variants(widths: tuple[int, int], call: Call) -> list[Variant]:
     if call.deterministic or (width == 64 and has_tiles):  # Each warpgroup needs 64 x 64 of dQ.
         return [variant(True), by_queries]
     return [variant(True, adds_dq=True)]
+
+
+def heads_to_spread(sizes: Sizes, variant: Variant, span: int, sms: int) -> int:
+    """How many heads to work on together, so that programs don't queue at the same sums of dQ."""
+    steps = span * -(-sizes.columns // variant.columns)
+    return min(tiles_in_head(sizes, variant), sms) // steps if variant.adds_dq else 1
 
 
 def span_for(call: Call, sizes: Sizes, variant: Variant, tiles: int, sms: int) -> int:
