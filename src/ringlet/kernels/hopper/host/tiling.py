@@ -6,7 +6,7 @@ from typing import Any
 
 from ...common.call import Call
 from ...common.sizes import Sizes
-from ..compat import FITS_LEAN_STEPS, FITS_PAIRS, FITS_THREE_GROUPS_ON_PANELS
+from ..compat import FITS_LEAN_STEPS, FITS_THREE_GROUPS_ON_PANELS, MAY_PAIR
 from ..panels import padded_width
 from ..registers import ROWS
 from ..variant import OPTIONS, Variant, is_scaled
@@ -66,7 +66,7 @@ def plain_variant(variant: Variant, call: Call, tiles: int, sms: int) -> Variant
     Wider heads gain nothing by that, and pairs would spread to the SMs that are meant to be spare.
     """
     is_small = variant.groups == 1 and variant.width == 64 and not is_scaled.fn(variant)
-    if FITS_PAIRS and is_small and tiles > sms and not call.spare_multiprocessors:
+    if MAY_PAIR and is_small and tiles > sms and not call.spare_multiprocessors:
         return dataclasses.replace(variant, plain=True, paired=True, stages=2)
     return dataclasses.replace(variant, plain=True)
 
