@@ -54,7 +54,7 @@ def test_sharing_an_sm_changes_no_bit_of_a_deterministic_result():
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("queries", "size"), [(50, 128), (300, 128), (200, 64)])
+@pytest.mark.parametrize(("queries", "size"), [(50, 128), (100, 64)])
 def test_a_backward_that_spreads_over_heads(queries, size, causal, poisoned):
     shape = {"batch": 3, "heads": 14, "kv_heads": 7, "size": size}
     Case(queries, 2200, **shape, options={"causal": causal}, **PLACE).check()

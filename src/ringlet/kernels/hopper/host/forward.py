@@ -180,8 +180,9 @@ class _Launch:
         self.semaphores: tuple[int, int] | None = None  # how many to clear, and their stride
         if self.splits == 1 and band is None and not arguments.option_flags(call):
             self.variant = tiling.plain_variant(variant, call, tiles, sms)
-            resident = sms * (1 + self.variant.paired)
-            self.programs, *order = tiling.stream_k(tiles, steps, resident, may_cut)
+            if self.variant.paired:  # A single wave is bound by memory, and sharing slows it.
+                sms, may_cut = 2 * sms, may_cut and tiles > 2 * sms
+            self.programs, *order = tiling.stream_k(tiles, steps, sms, may_cut)
             records = self.programs * variant.groups if order[2] else 0
             record_words = record_floats.fn(ROWS.value, padded_width.fn(variant.value_width))
             words = records * record_words

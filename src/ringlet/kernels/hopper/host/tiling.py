@@ -110,9 +110,13 @@ def backward_variants(widths: tuple[int, int], call: Call) -> list[Variant]:
 
 
 def heads_to_spread(sizes: Sizes, variant: Variant, span: int, sms: int) -> int:
-    """How many heads to work on together, so that programs don't queue at the same sums of dQ."""
-    steps = span * -(-sizes.columns // variant.columns)
-    return min(tiles_in_head(sizes, variant), sms) // steps if variant.adds_dq else 1
+    """How many heads to work on together, so that programs don't queue at the same sums of dQ.
+
+    They do if all of a head's queries fit in one step.
+    """
+    if not variant.adds_dq or sizes.columns > variant.columns:
+        return 1
+    return min(tiles_in_head(sizes, variant), sms) // span
 
 
 def span_for(call: Call, sizes: Sizes, variant: Variant, tiles: int, sms: int) -> int:
