@@ -20,8 +20,8 @@ TESTED_ON_GPU = _VERSION == (3, 6)
 # Later versions take more registers, and would spill in the loops that have none to spare.
 FITS_EARLY_DV = gl.constexpr(_VERSION < (3, 7))  # at width 64
 FITS_LEAN_STEPS = FITS_THREE_GROUPS_ON_PANELS = _VERSION < (3, 9)
-# The probe doesn't reach the variant with two programs on an SM, and no later version has run it.
-MAY_PAIR = _VERSION < (3, 9)
+# The probe doesn't reach the variant with two programs on an SM. These versions have run its tests.
+MAY_PAIR = _VERSION in ((3, 6), (3, 8))
 
 if _VERSION >= (3, 8):
     aggregate = gluon.aggregate
