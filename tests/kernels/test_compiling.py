@@ -61,6 +61,7 @@ def test_the_cache_key_of_a_kernel_does_not_depend_on_which_one_ran_first():
         "import os; from ringlet.kernels.hopper.host import binaries as b\n"
         "type(b.hopper_attention_forward).warmup = lambda kernel, **_: kernel.cache_key\n"
         "if not os.fork(): b._compile(b.hopper_attention_backward)\n"
+        "else: os.wait()\n"  # Unbuffered, the two lines could interleave.
         "print(b._compile(b.hopper_attention_forward))"
     )
     environment = os.environ | {"TRITON_INTERPRET": "0"}
