@@ -7,11 +7,10 @@ import torch
 
 import ringlet
 from tests.support import oracle
-from tests.support.cases import GPU, Case, each_option, noise
+from tests.support.cases import GPU, ON_HOPPER, Case, each_option, noise
 from tests.support.threads import simulate
 
 pytestmark = [GPU, pytest.mark.usefixtures("poisoned")]
-PLACE = {"backend": "hopper", "device": "cuda", "dtype": torch.bfloat16}
 SHAPE = {"queries": 333, "keys": 525, "batch": 2, "heads": 4, "kv_heads": 2}
 
 
@@ -22,7 +21,7 @@ SHAPE = {"queries": 333, "keys": 525, "batch": 2, "heads": 4, "kv_heads": 2}
 def test_each_shape_of_bias(shape, size):
     bias = noise(*shape)
     options = {"mask": bias.masked_fill(bias < -1.5, -math.inf)}
-    Case(**SHAPE, size=size, options=options, **PLACE).check()
+    Case(**SHAPE, size=size, options=options, **ON_HOPPER).check()
 
 
 @pytest.mark.parametrize("rows", [1, 777])
@@ -31,13 +30,13 @@ def test_with_every_other_option(rows, degrees):
     """A ring's blocks start where neither TMA's alignment nor dropout's patches do."""
     fields = each_option(777)["everything"]
     fields["options"]["mask"] = noise(4, rows, 777)
-    case = Case(**fields, size=128, order="zigzag", **PLACE)
+    case = Case(**fields, size=128, order="zigzag", **ON_HOPPER)
     case.check(simulate(case.run, *degrees))
 
 
 def test_fp16():
     options = {"mask": noise(4, 333, 525), "causal": True}
-    Case(**SHAPE, size=128, options=options, **PLACE | {"dtype": torch.float16}).check()
+    Case(**SHAPE, size=128, options=options, **ON_HOPPER | {"dtype": torch.float16}).check()
 
 
 def hard_biases():

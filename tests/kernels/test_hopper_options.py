@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 import ringlet
 from tests.support import oracle
-from tests.support.cases import GPU, Case, each_option, noise, offsets
+from tests.support.cases import GPU, ON_HOPPER, Case, each_option, noise, offsets
 from tests.support.threads import simulate
 
 pytestmark = [GPU, pytest.mark.usefixtures("poisoned")]
-PLACE = {"backend": "hopper", "device": "cuda", "dtype": torch.bfloat16}
 
 
 def options_for(tokens):
@@ -35,12 +34,12 @@ OPTIONS = options_for(777)
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option(option, size, deterministic):
-    Case(**OPTIONS[option], **PLACE, size=size, deterministic=deterministic).check()
+    Case(**OPTIONS[option], **ON_HOPPER, size=size, deterministic=deterministic).check()
 
 
 @pytest.mark.parametrize("option", ["full", "window", "packed", "everything"])
 def test_fp16(option):
-    Case(**OPTIONS[option], **PLACE | {"dtype": torch.float16}, size=128).check()
+    Case(**OPTIONS[option], **ON_HOPPER | {"dtype": torch.float16}, size=128).check()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def test_fp16(option):
 def test_head_sizes_that_do_not_fill_a_tile(sizes):
     shape = {"size": sizes[0], "value_size": sizes[1]}
     for option in ("gqa", "causal"):
-        Case(**OPTIONS[option], **PLACE, **shape).check()
+        Case(**OPTIONS[option], **ON_HOPPER, **shape).check()
 
 
 IN_PANELS = [(80, 80), (96, 96), (192, 128), (192, 192)]
@@ -70,13 +69,13 @@ IN_PANELS = [(80, 80), (96, 96), (192, 128), (192, 192)]
     ids=["many tiles", "split", "fp16", "packed", "everything"],
 )
 def test_tiles_in_panels(sizes, option, more):
-    Case(**OPTIONS[option] | PLACE | more, size=sizes[0], value_size=sizes[1]).check()
+    Case(**OPTIONS[option] | ON_HOPPER | more, size=sizes[0], value_size=sizes[1]).check()
 
 
 @pytest.mark.parametrize("sizes", [(80, 80), (192, 128)], ids=str)
 def test_panels_in_a_ring(sizes):
     shape = {"queries": 2300, "size": sizes[0], "value_size": sizes[1]}
-    case = Case(**OPTIONS["full"] | shape, **PLACE)
+    case = Case(**OPTIONS["full"] | shape, **ON_HOPPER)
     case.check(simulate(case.run, ring=2))
 
 
@@ -97,7 +96,7 @@ SIDE = st.none() | st.integers(0, 400)
 def test_any_band(queries, keys, left, right, size, kv_heads, deterministic):
     shape = {"batch": 2, "heads": 3, "kv_heads": kv_heads, "size": size}
     options = {"window": (left if right or left else 1, right)}
-    Case(queries, keys, **shape, options=options, deterministic=deterministic, **PLACE).check()
+    Case(queries, keys, **shape, options=options, deterministic=deterministic, **ON_HOPPER).check()
 
 
 @pytest.mark.parametrize(
@@ -108,19 +107,19 @@ def test_more_tiles_than_sms(option, size):
     arguments = options_for(1500)[option] | {"heads": 48, "kv_heads": 24, "size": size}
     if option == "sinks":
         arguments["options"] = {"sinks": noise(48)}
-    Case(**arguments, **PLACE).check()
+    Case(**arguments, **ON_HOPPER).check()
 
 
 @pytest.mark.parametrize("queries", [1, 70])
 @pytest.mark.parametrize("option", ["full", "window", "key_mask", "sinks", "dropout"])
 def test_few_queries_split_along_the_keys(option, queries):
     shape = {"queries": queries, "keys": 5003, "kv_heads": 2, "size": 128}
-    Case(**options_for(5003)[option] | shape, **PLACE).check()
+    Case(**options_for(5003)[option] | shape, **ON_HOPPER).check()
 
 
 @pytest.mark.parametrize("option", ["window", "packed_cross", "key_mask", "dropout", "everything"])
 def test_blocks_at_odd_global_positions(option):
-    case = Case(**OPTIONS[option], **PLACE, size=128, order="zigzag")
+    case = Case(**OPTIONS[option], **ON_HOPPER, size=128, order="zigzag")
     case.check(simulate(case.run, ring=3))
 
 
@@ -131,7 +130,7 @@ def test_nan_in_padding_stays_out(option, sizes, deterministic):
     arguments = dict(OPTIONS[option])
     if option == "packed":
         arguments["options"] = {"cu_seqlens_q": offsets(0, 3, 300, 601)}
-    case = Case(**arguments, **PLACE, size=sizes[0], value_size=sizes[1])
+    case = Case(**arguments, **ON_HOPPER, size=sizes[0], value_size=sizes[1])
     given, dout, _ = case.tensors(case.dtype)
     shown = given.get("key_mask", torch.arange(777, device="cuda")[None] < 601)[:, :, None, None]
     for x in [given["k"], given["v"], *([given["q"], dout] if option == "packed" else [])]:
@@ -164,7 +163,7 @@ def test_gradients_past_2_to_the_31():
 @pytest.mark.parametrize("option", ["gqa", "packed", "everything"])
 def test_a_thousand_deterministic_repeats_give_the_same_bits(option):
     arguments = OPTIONS[option] | {"heads": 32, "size": 128}
-    given, dout, _ = Case(**arguments, **PLACE).tensors(torch.bfloat16)
+    given, dout, _ = Case(**arguments, **ON_HOPPER).tensors(torch.bfloat16)
     given.pop("sinks", None)
     qkv = [given.pop(name) for name in "qkv"]
     if option == "packed":

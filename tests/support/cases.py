@@ -10,6 +10,7 @@ from tests.support import oracle
 from tests.support.flex import FlexMask
 
 GPU = pytest.mark.gpu
+ON_HOPPER = {"backend": "hopper", "device": "cuda", "dtype": torch.bfloat16}
 _AXES = {"bshd": (0, 1, 2, 3), "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)}
 
 
